@@ -16,7 +16,7 @@ import numpy
 import torch
 import torch.distributed as dist
 
-from course_lib.cluster import group, intercept, messages, variables
+from course_lib.cluster import answers, group, intercept, messages, variables
 from course_lib.cluster.board import Board
 from course_lib.cluster.errors import Failure
 from course_lib.cluster.messages import Abort, Answer, Call, Inspect, Join, Reply, SendLog
@@ -145,9 +145,9 @@ class _Rank:
 
     def _accept(self, message: Join | Call | Abort | Inspect | SendLog) -> None:
         if isinstance(message, Inspect):
-            self._send(Answer(self.watch.status(message.about)))
+            self._send(Answer(answers.status(self.watch, message.about)))
         elif isinstance(message, SendLog):
-            self._send(Answer(self.watch.log()))
+            self._send(Answer(answers.log(self.watch)))
         elif isinstance(message, Abort):
             self._abort()
         else:

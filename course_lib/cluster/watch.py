@@ -18,12 +18,11 @@ from typing import Any, NoReturn
 from course_lib.cluster import stacks
 from course_lib.cluster.board import Board
 from course_lib.cluster.signatures import Signature, digest
-from course_lib.cluster.status import Seen, State, Status, Tally
-from course_lib.cluster.timeline import Block, Log
+from course_lib.cluster.status import Tally
 
 __all__: list[str] = []
 
-_KEPT = 5_000  # calls, and waits
+KEPT = 5_000  # calls, and waits
 _COLLECTIVE, _SHARE, _MESSAGE, _OURS = range(4)  # a key starts with its kind, to keep them apart
 
 
@@ -70,7 +69,7 @@ class _Thread(threading.local):
 
 
 class Watch:
-    """`intercept.py` tells it of each call and wait. The listening thread asks for its status."""
+    """`intercept.py` tells it of each call and wait. `answers.py` reads it for the driver."""
 
     def __init__(self, rank: int, board: Board) -> None:
         self.rank, self.board = rank, board
@@ -80,23 +79,23 @@ class Watch:
         self._lock = threading.RLock()  # hooks and callbacks make calls from other threads
         self._thread = _Thread()
         self._by_work: dict[int, Entry] = {}  # by the id of its handle, until that is waited for
-        self._waiting: dict[int, Entry | str] = {}  # by thread
-        self._callers: set[int] = set()  # threads that have made a call
+        self.waiting: dict[int, Entry | str] = {}  # by thread
+        self.callers: set[int] = set()  # threads that have made a call
         self._names: Counter[str] = Counter()
         self._notes: dict[object, bytes] = {}
-        self._entries: deque[Entry] = deque(maxlen=_KEPT)
-        self._waits: deque[tuple[Entry | str, float, float]] = deque(maxlen=_KEPT)
+        self.entries: deque[Entry] = deque(maxlen=KEPT)
+        self.waits: deque[tuple[Entry | str, float, float]] = deque(maxlen=KEPT)
         self._ends = [0.0, 0.0]
-        self._timed = (self._entries, self._waits, self._ends)
-        self._clash: Entry | None = None
-        self._broken: Entry | None = None
-        self._joins = self._calls = self._progress = 0
+        self.timed = (self.entries, self.waits, self._ends)
+        self.clash: Entry | None = None
+        self.broken: Entry | None = None
+        self._joins = self._calls = self.progress = 0
 
     def before_join(self) -> None:
-        self._joins, self._calls, self._clash = self._joins + 1, 0, None
+        self._joins, self._calls, self.clash = self._joins + 1, 0, None
         self._lock, self._thread = threading.RLock(), _Thread()  # an abort can strike anywhere
         self.released.clear()
-        for record in (self.groups, self._names, self._by_work, self._waiting, self._callers):
+        for record in (self.groups, self._names, self._by_work, self.waiting, self.callers):
             record.clear()
 
     def add_group(self, process_group: Any, members: Sequence[int]) -> None:
@@ -109,14 +108,14 @@ class Watch:
     def begin(self, timed: bool) -> None:
         """Start one of the driver's calls. Collectives are numbered afresh in each."""
         self._calls += 1
-        self._entries, self._waits, self._broken = deque(maxlen=_KEPT), deque(maxlen=_KEPT), None
+        self.entries, self.waits, self.broken = deque(maxlen=KEPT), deque(maxlen=KEPT), None
         self._notes.clear()
         self.board.note(pickle.dumps(None))
         for group in list(self.groups.values()):
             group.restart()
         self._ends = [time.perf_counter()] * 2
         if timed:
-            self._timed = (self._entries, self._waits, self._ends)
+            self.timed = (self.entries, self.waits, self._ends)
 
     def end(self) -> None:
         self.running, self._ends[1] = False, time.perf_counter()
@@ -197,92 +196,33 @@ class Watch:
         entry = self._by_work.pop(id(work), inside)
         thread, started = threading.get_ident(), time.perf_counter()
         try:
-            self._waiting[thread] = entry
+            self.waiting[thread] = entry
             if isinstance(entry, Entry) and entry.signature.from_anyone:
                 return _in_a_thread(partial(wait, work))
             return wait(work)
         except RuntimeError:
-            self._broken = entry if isinstance(entry, Entry) else None
+            self.broken = entry if isinstance(entry, Entry) else None
             raise
         finally:
-            self._waiting.pop(thread, None)
-            self._progress += 1
-            self._waits.append((entry, started, time.perf_counter()))
+            self.waiting.pop(thread, None)
+            self.progress += 1
+            self.waits.append((entry, started, time.perf_counter()))
 
     def tallies(self) -> dict[int, Tally]:
         return {group.key: group.tally() for group in list(self.groups.values())}
-
-    def status(self, about: int | None = None) -> Status:
-        """Where this rank is now. It waits only if every thread that could make a call waits."""
-        waits, places = self._read_stacks()
-        entries = list(self._entries)
-        call = self._broken or (entries[-1] if entries else None)
-        state: State = "running" if waits else "finished"
-        inside = ""
-        if waits and all(waits):
-            state, last = "waiting", call
-            call = next((wait for wait in waits if isinstance(wait, Entry)), None)
-            if call is None and last and last.backward is not None and self._absent(last):
-                call = last  # C++ made it, and C++ waits for it
-            inside = "" if call else str(waits[0])
-        return Status(
-            state,
-            stacks.describe(places),
-            self._seen(call),
-            inside,
-            self._broken is not None,
-            self.tallies(),
-            self._progress,
-            time.process_time() - time.thread_time(),  # less the time that answering takes
-            self._seen(self._clash),
-            self._seen(next((e for e in entries if e.key == about), None) if about else None),
-        )
-
-    def log(self) -> Log:
-        """The times of the latest call that was timed."""
-        entries, waits, (start, end) = list(self._timed[0]), list(self._timed[1]), self._timed[2]
-        if len(entries) == _KEPT:  # the earliest have been dropped
-            start = entries[0].started
-        if len(waits) == _KEPT:
-            start = max(start, waits[0][1])
-        blocks = [
-            Block(0, entry, *times)
-            if isinstance(entry, str)
-            else Block(entry.key, (entry.within or entry).signature.name, *times)
-            for entry, *times in waits
-        ]
-        # DDP waits in C++, from when it has started the last all-reduce of a backward pass.
-        last = {e.backward: e for e in entries if e.backward is not None and e.backward >= 0}
-        blocks += [Block(e.key, e.signature.name, e.started, None) for e in last.values()]
-        return Log(start, end, {entry.key: entry.started for entry in entries}, blocks)
-
-    def _read_stacks(self) -> tuple[list[Entry | str], tuple[stacks.Place, ...]]:
-        """What each thread waits in, or "" if it runs; and the main thread's place."""
-        main = threading.main_thread().ident or 0
-        frames = sys._current_frames()
-        del frames[threading.get_ident()]  # a cycle, which would keep every frame's tensors alive
-        idle = stacks.idle_threads(frames, self._callers)
-        if not self.running:
-            del frames[main]
-        waits = [
-            self._waiting.get(thread) or stacks.inside_torch(frame)
-            for thread, frame in frames.items()
-            if thread not in idle
-        ]
-        return waits, stacks.learners_places(frames.get(main))
 
     def _enter(self, entry: Entry) -> Entry:
         within = entry.within = self._thread.within
         entry.places = within.places if within else stacks.learners_places(sys._getframe(2))
         entry.started = time.perf_counter()
-        self._entries.append(entry)
-        self._callers.add(threading.get_ident())
-        self._progress += 1
+        self.entries.append(entry)
+        self.callers.add(threading.get_ident())
+        self.progress += 1
         if not within:  # leave word of it, in case this rank dies
             what = entry.signature, entry.places
             note = self._notes.get(what)
             if note is None:
-                if len(self._notes) >= _KEPT:
+                if len(self._notes) >= KEPT:
                     self._notes.clear()
                 note = self._notes[what] = pickle.dumps(what)
             self.board.note(note)
@@ -311,25 +251,10 @@ class Watch:
             self._hold_back(entry)
 
     def _hold_back(self, entry: Entry) -> NoReturn:
-        self._clash = self._clash or entry
+        self.clash = self.clash or entry
         while not self.released.wait(0.05):  # the driver will explain, and then abort
             pass
         raise KeyboardInterrupt
-
-    def _seen(self, entry: Entry | None) -> Seen | None:
-        if entry is None:
-            return None
-        absent = self._absent(entry.within) if entry.within else ()
-        shown = entry.within or entry
-        site, absent = stacks.describe(shown.places), absent or self._absent(entry)
-        by_torch, part = entry.backward is not None, entry.signature if entry.within else None
-        return Seen(
-            shown.signature, site, entry.key, shown.number, shown.ranks, absent, by_torch, part
-        )
-
-    def _absent(self, entry: Entry) -> tuple[int, ...]:
-        others = (rank for rank in entry.ranks if rank != self.rank)
-        return tuple(rank for rank in others if not self.board.has_claimed(rank, entry.key))
 
 
 def _in_a_thread(wait: Callable[[], Any]) -> Any:
