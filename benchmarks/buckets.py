@@ -5,9 +5,9 @@ from functools import partial
 import torch
 
 from benchmarks import shipping
+from benchmarks.contenders import ddp, zero
 from benchmarks.measure import print_table
 from benchmarks.steps import LINEAR, TRANSFORMER, Task, prepare, time_steps
-from benchmarks.zero import ddp, ours
 from course_lib import Cluster
 from course_lib.memory import Allocations
 from course_lib.views.picture import format_bytes
@@ -19,7 +19,7 @@ SIZES = [0, 250_000, 1_000_000, 2_000_000, 4_000_000, 8_000_000, 25_000_000]
 
 def memory(task: Task, bucket_bytes: int | None) -> tuple[int, int]:
     """On every rank: the peak of what backward allocates, and the optimizer's state."""
-    model, optimizer = prepare(task, partial(ours, bucket_bytes=bucket_bytes))
+    model, optimizer = prepare(task, partial(zero, bucket_bytes=bucket_bytes))
     loss = model(task.batch()).square().mean()
     with Allocations() as made:
         loss.backward()
@@ -33,7 +33,7 @@ def main() -> bool:
         sizes = [p.nbytes for p in task.model().parameters()]
         psi, default = sum(sizes), default_bucket_bytes(sum(sizes))
         buckets = sorted([*SIZES, default])
-        contenders = {str(size): partial(ours, bucket_bytes=size) for size in buckets}
+        contenders = {str(size): partial(zero, bucket_bytes=size) for size in buckets}
         with Cluster(RANKS, "cpu", watch=False) as cluster:
             times = cluster.run(time_steps, task, {**contenders, "DDP": ddp})[0]
             held = {size: torch.tensor(cluster.run(memory, task, size)).amax(0) for size in buckets}

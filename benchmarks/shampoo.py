@@ -9,8 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks.measure import against, print_table
-from benchmarks.steps import Task, take_turns
-from benchmarks.zero import sent_a_step
+from benchmarks.steps import Task, sent_a_step, take_turns
 from course_lib import Cluster
 from course_lib.experiments import char_transformer, deep_linear, train_real
 from course_lib.shampoo import BlockState, Settings, Shampoo, matrix_shape, tile, update_block

@@ -1,4 +1,4 @@
-"""Time whole training steps of several contenders, taking turns on the same ranks."""
+"""Measure whole training steps of several contenders, taking turns on the same ranks."""
 
 import statistics
 from collections.abc import Callable, Mapping
@@ -9,14 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from benchmarks.contenders import Pair
+from benchmarks.traffic import loopback_bytes
 from course_lib.cluster import current_device
 from course_lib.experiments.models import CharTransformer, deep_linear
 from course_lib.experiments.runs import clock
 
 WARM_UP, ROUNDS, STEPS = 4, 21, 4
 
-# Given a new model, a contender returns what to call for the forward pass, and its optimizer.
-Contender = Callable[[nn.Module], tuple[nn.Module, Any]]
+Contender = Callable[[nn.Module], Pair]
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def settings() -> list[tuple[str, int]]:
     return [("cpu", 2), ("cpu", 4), *gpus]
 
 
-def prepare(task: Task, contender: Contender) -> tuple[nn.Module, Any]:
+def prepare(task: Task, contender: Contender) -> Pair:
     torch.manual_seed(0)
     return contender(task.model().to(current_device()))
 
@@ -89,3 +90,18 @@ def take_turns(
 
 def time_steps(task: Task, contenders: Mapping[str, Contender]) -> dict[str, float]:
     return take_turns({name: stepper(task, contender) for name, contender in contenders.items()})
+
+
+def sent_a_step(task: Task, contender: Contender, steps: int = 10) -> float:
+    """On every rank: the loopback interface's bytes for each rank, as a ratio to 2Ψ(N−1)/N."""
+    step, n = stepper(task, contender), dist.get_world_size()
+    for _ in range(3):
+        step()
+    dist.barrier()
+    before = loopback_bytes()
+    dist.barrier()
+    for _ in range(steps):
+        step()
+    dist.barrier()
+    sent = (loopback_bytes() - before) / steps / n
+    return sent / (2 * sum(p.nbytes for p in task.model().parameters()) * (n - 1) / n)

@@ -6,15 +6,15 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from benchmarks.contenders import data_parallel, ddp, zero
 from benchmarks.measure import against, print_table
 from benchmarks.steps import LINEAR, WARM_UP, Contender, stepper
-from benchmarks.zero import data_parallel, ddp, ours
 from course_lib import Cluster
 
 TARGET = 1.05
 # Two sets of processes differ by a few per cent whatever they run, so use several pairs.
 PAIRS, ROUNDS, STEPS = 5, 12, 3
-CONTENDERS = {"Zero": ours, "DataParallelOptimizer": data_parallel, "DDP": ddp}
+CONTENDERS = {"Zero": zero, "DataParallelOptimizer": data_parallel, "DDP": ddp}
 
 _steps: list[Callable[[], None]] = []  # on a rank
 

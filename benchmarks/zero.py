@@ -3,14 +3,13 @@
 import logging
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Adam
 
+from benchmarks.contenders import BUCKET_BYTES, LR, Pair, data_parallel, ddp, wrap, zero
 from benchmarks.measure import print_table
 from benchmarks.steps import (
     LINEAR,
@@ -18,38 +17,16 @@ from benchmarks.steps import (
     Contender,
     Task,
     prepare,
+    sent_a_step,
     settings,
-    stepper,
     steps_of,
     time_steps,
 )
-from benchmarks.traffic import loopback_bytes
 from course_lib import Cluster
 from course_lib.cluster import current_device
-from course_lib.data_parallel import DataParallelOptimizer
-from course_lib.zero import Zero
 
-BUCKET_BYTES, LR = 25 * 2**20, 1e-4
 TARGETS = {"DDP": 1.05, "DDP + ZeroRedundancyOptimizer": 0.9, "fairscale": 0.9}
 TRAFFIC_TARGET = 1.02
-
-Pair = tuple[nn.Module, Any]
-
-
-def ours(model: nn.Module, bucket_bytes: int | None = BUCKET_BYTES, stage: int = 2) -> Pair:
-    return model, Zero(model, Adam, stage, bucket_bytes=bucket_bytes, lr=LR)
-
-
-def data_parallel(model: nn.Module) -> Pair:
-    return model, DataParallelOptimizer(model, Adam, bucket_bytes=BUCKET_BYTES, lr=LR)
-
-
-def wrap(model: nn.Module) -> nn.Module:
-    return DistributedDataParallel(model, bucket_cap_mb=25, gradient_as_bucket_view=True)
-
-
-def ddp(model: nn.Module) -> Pair:
-    return wrap(model), Adam(model.parameters(), lr=LR)
 
 
 def zero_redundancy(model: nn.Module) -> Pair:
@@ -82,12 +59,12 @@ def fsdp2(model: nn.Module) -> Pair:
 
 
 CONTENDERS: dict[str, Contender] = {
-    "Zero": ours,
+    "Zero": zero,
     "DDP": ddp,
     "DDP + ZeroRedundancyOptimizer": zero_redundancy,
     "fairscale": fairscale,
     "FSDP2": fsdp2,
-    "Zero, stage 1": partial(ours, stage=1),
+    "Zero, stage 1": partial(zero, stage=1),
     "DataParallelOptimizer": data_parallel,
 }
 
@@ -110,21 +87,6 @@ def check_same_training(task: Task) -> None:
             raise AssertionError(f"{name} does not train as DDP does.")
 
 
-def sent_a_step(task: Task, contender: Contender, steps: int = 10) -> float:
-    """On every rank: the loopback interface's bytes for each rank, as a ratio to 2Ψ(N−1)/N."""
-    step, n = stepper(task, contender), dist.get_world_size()
-    for _ in range(3):
-        step()
-    dist.barrier()
-    before = loopback_bytes()
-    dist.barrier()
-    for _ in range(steps):
-        step()
-    dist.barrier()
-    sent = (loopback_bytes() - before) / steps / n
-    return sent / (2 * sum(p.nbytes for p in task.model().parameters()) * (n - 1) / n)
-
-
 def main() -> bool:
     columns, met = {}, True
     for device, n in settings():
@@ -133,7 +95,7 @@ def main() -> bool:
                 cluster.run(check_same_training, task)
                 times = cluster.run(time_steps, task, CONTENDERS)[0]
                 on_loopback = device == "cpu"
-                sent = cluster.run(sent_a_step, task, ours)[0] if on_loopback else torch.nan
+                sent = cluster.run(sent_a_step, task, zero)[0] if on_loopback else torch.nan
             ratios = {name: times["Zero"] / seconds for name, seconds in times.items()}
             cells = [f"{1e3 * times[name]:.0f} ms ({ratios[name]:.2f}×)" for name in times]
             columns[f"{task.name}, {n} {device} ranks"] = [*cells, f"{sent:.3f}×"]

@@ -68,7 +68,7 @@ class Case:
 Exercise = Callable[[torch.Generator], Iterable[Case]]
 
 
-class _Stop(Exception):
+class Stop(Exception):
     """Grading ends at the first thing that is wrong."""
 
     def __init__(
@@ -86,7 +86,7 @@ def grade(fn: Callable[..., object], name: str, exercise: Exercise, seed: int) -
             _check_values(result, case)
             _check_traffic(trace, case.budget)
             _check_memory(result, case)
-        except _Stop as stop:
+        except Stop as stop:
             where = f" (Case: {case.description}.)" if stop.evidence else ""
             borrowed = _borrowed_sizes(fn) if stop.status == "failed" else ""
             return Feedback(name, stop.status, stop.message + where + borrowed, stop.evidence)
@@ -99,7 +99,7 @@ def _run(fn: Callable[..., object], case: Case) -> tuple[Any, Trace]:
         before = copy.deepcopy(args)
         result = fn(*args)
         if not compare(before, args):
-            raise _Stop(
+            raise Stop(
                 "It changed its inputs. Build new tensors: avoid in-place operations like +=."
             )
         return result
@@ -108,30 +108,30 @@ def _run(fn: Callable[..., object], case: Case) -> tuple[Any, Trace]:
     try:
         with Trace() as trace:
             result = case.drive(watched, *args) if case.drive else watched(*args)
-    except _Stop:
+    except Stop:
         raise
     except NotImplementedError as error:
         if error.args:  # torch's, not the stub's
             raise _crashed(error, case) from None
-        raise _Stop("Write the function, and run this cell again.", None, "not attempted") from None
+        raise Stop("Write the function, and run this cell again.", None, "not attempted") from None
     except (Exception, SystemExit) as error:
         raise _crashed(error, case) from None
     if result is None:
-        raise _Stop("It returned None. Is the return statement missing?")
+        raise Stop("It returned None. Is the return statement missing?")
     if isinstance(case.expected, dict):
         if not isinstance(result, tuple | list) or len(result) != len(case.expected):
-            raise _Stop(f"It must return a tuple: {', '.join(case.expected)}.")
+            raise Stop(f"It must return a tuple: {', '.join(case.expected)}.")
         result = dict(zip(case.expected, result, strict=True))
     return result, trace
 
 
-def _crashed(error: BaseException, case: Case) -> _Stop:
+def _crashed(error: BaseException, case: Case) -> Stop:
     summary = traceback.TracebackException.from_exception(error)
     summary.stack[:] = [frame for frame in summary.stack if frame.filename != __file__]
     text = "".join(summary.format())
     evidence = Picture(f'<pre style="white-space:pre-wrap">{escape(text)}</pre>', text)
     hint = case.crashes.get(type(error), "")
-    return _Stop(f"It raised {type(error).__name__}. {hint}".strip(), evidence)
+    return Stop(f"It raised {type(error).__name__}. {hint}".strip(), evidence)
 
 
 def _borrowed_sizes(fn: Callable[..., object]) -> str:
@@ -153,13 +153,13 @@ def _borrowed_sizes(fn: Callable[..., object]) -> str:
 def _check_values(result: Any, case: Case) -> None:
     if isinstance(case.expected, int):
         if not isinstance(result, int | float):
-            raise _Stop(f"It must return a number, not a {type(result).__name__}.")
+            raise Stop(f"It must return a number, not a {type(result).__name__}.")
         evidence = table(
             ["", "result"], [["expected", f"{case.expected:,}"], ["yours", f"{result:,}"]]
         )
         if result != case.expected:
             hints = (mistake.hint for mistake in case.mistakes if result == mistake.gives)
-            raise _Stop(next(hints, "The number is wrong."), evidence)
+            raise Stop(next(hints, "The number is wrong."), evidence)
         return
 
     expected, actual = _by_name(case.expected), _by_name(result)
@@ -167,7 +167,7 @@ def _check_values(result: Any, case: Case) -> None:
         ranks = len(expected[name])
         is_list = isinstance(by_rank, list | tuple) and len(by_rank) == ranks
         if not is_list or not all(isinstance(tensor, Tensor) for tensor in by_rank):
-            raise _Stop(f"{name or 'The result'} must be a list of {ranks} tensors, one a rank.")
+            raise Stop(f"{name or 'The result'} must be a list of {ranks} tensors, one a rank.")
     evidence = stack(
         *(
             grid({f"expected {name}": expected[name], f"your {name or 'result'}": actual[name]})
@@ -178,14 +178,12 @@ def _check_values(result: Any, case: Case) -> None:
     if not report:
         for mistake in case.mistakes:
             if compare(_marking_nan(mistake.gives), _marking_nan(result)):
-                raise _Stop(
-                    mistake.hint, evidence, "not attempted" if mistake.planted else "failed"
-                )
+                raise Stop(mistake.hint, evidence, "not attempted" if mistake.planted else "failed")
         close = compare(case.expected, result, rtol=1e-3, atol=0)
         hint = "It is very close: is there an epsilon, or a lower precision? " if close else ""
-        raise _Stop(f"{hint}The values differ, first at {report.first_failure}", evidence)
+        raise Stop(f"{hint}The values differ, first at {report.first_failure}", evidence)
     if case.identical and report.verdict != "identical":
-        raise _Stop(f"{case.identical} First at {report.first_inexact}")
+        raise Stop(f"{case.identical} First at {report.first_inexact}")
 
 
 def _check_traffic(trace: Trace, budget: Budget | None) -> None:
@@ -211,14 +209,14 @@ def _check_traffic(trace: Trace, budget: Budget | None) -> None:
         )
     else:
         return
-    raise _Stop(f"The values are right, but {problem}", traffic(trace) if trace.events else None)
+    raise Stop(f"The values are right, but {problem}", traffic(trace) if trace.events else None)
 
 
 def _check_memory(result: Any, case: Case) -> None:
     for name in case.sharded:
         for rank, shard in enumerate(_by_name(result)[name]):
             if held_bytes(shard) > shard.nbytes:
-                raise _Stop(
+                raise Stop(
                     f"The values are right, but rank {rank}'s {name or 'shard'} has "
                     f"{shard.nbytes:,} bytes and keeps {held_bytes(shard):,} alive. A slice is a "
                     "view, which holds on to the whole tensor: .clone() it."
@@ -227,7 +225,7 @@ def _check_memory(result: Any, case: Case) -> None:
         if isinstance(by_rank, list | tuple) and held_bytes(*by_rank) < sum(
             map(held_bytes, by_rank)
         ):
-            raise _Stop(
+            raise Stop(
                 "The values are right, but ranks share one tensor, which real ranks cannot do. "
                 "Each must compute its own result from its own entry of the list."
             )

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Generator, Tensor, nn
 
 from course_lib.cluster import Cluster, DeadlockError, RankError
-from course_lib.exercises.checker import Case, Exercise, Mistake, _Stop
+from course_lib.exercises.checker import Case, Exercise, Mistake, Stop
 from course_lib.views import Picture, grid, table
 
 __all__: list[str] = []
@@ -28,7 +28,7 @@ def on_real_ranks(fn: Function, args_by_rank: Sequence[tuple], hangs: str = "") 
     def on_a_rank() -> Any:
         try:
             return fn(*args_by_rank[dist.get_rank()])
-        except _Stop as stop:
+        except Stop as stop:
             return stop
 
     with Cluster(len(args_by_rank), "cpu", timeout=60) as cluster:
@@ -39,10 +39,10 @@ def on_real_ranks(fn: Function, args_by_rank: Sequence[tuple], hangs: str = "") 
             text = str(error).partition("\n\nThe ranks keep")[0]
             shown = Picture(f'<pre style="white-space:pre-wrap">{escape(text)}</pre>', text)
             if hangs and isinstance(error, DeadlockError) and text.startswith(hangs):
-                raise _Stop(_UNFIXED, shown, "not attempted") from None
-            raise _Stop("The ranks did not finish.", shown) from None
+                raise Stop(_UNFIXED, shown, "not attempted") from None
+            raise Stop("The ranks did not finish.", shown) from None
     for result in results:
-        if isinstance(result, _Stop):
+        if isinstance(result, Stop):
             raise result
     return results
 
@@ -55,7 +55,7 @@ def log_mean_loss(generator: Generator) -> Iterator[Case]:
     def drive(fn: Function, losses: list[Tensor]) -> list[Any]:
         first, *others = on_real_ranks(fn, [(x,) for x in losses], "Deadlock: rank 0 waits")
         if not isinstance(first, Tensor) or any(result is not None for result in others):
-            raise _Stop("Rank 0 must return a tensor, and the other ranks None.")
+            raise Stop("Rank 0 must return a tensor, and the other ranks None.")
         return [first]
 
     for n in (3, 2):
@@ -109,13 +109,13 @@ def seeded_replica(generator: Generator) -> Iterator[Case]:
     def build(fn: Function, seed: int) -> tuple[Tensor, float]:
         model = fn(seed)
         if not isinstance(model, nn.Module):
-            raise _Stop("It must return the model.")
+            raise Stop("It must return the model.")
         return _flat(model), torch.rand((), dtype=torch.float64).item()
 
     def drive(fn: Function, n: int, seed: int) -> list[Tensor]:
         weights, draws = zip(*on_real_ranks(partial(build, fn), [(seed,)] * n), strict=True)
         if len(set(draws)) < n:
-            raise _Stop(
+            raise Stop(
                 "Ranks now draw the same random numbers, so they would all drop out the same "
                 "units. Each needs its own stream once the model is built."
             )
@@ -141,23 +141,23 @@ def own_examples(generator: Generator) -> Iterator[Case]:
     def shares(fn: Function, count: int, epoch: int, n: int) -> list[Tensor]:
         by_rank = [fn(count, epoch, rank, n) for rank in range(n)]
         if not all(isinstance(own, Tensor) and own.ndim == 1 for own in by_rank):
-            raise _Stop("It must return a vector of indices.")
+            raise Stop("It must return a vector of indices.")
         shown, used = grid({"your indices": by_rank}), torch.cat(by_rank).tolist()
         if all(own.equal(by_rank[0]) for own in by_rank):
-            raise _Stop(_UNFIXED, shown, "not attempted")
+            raise Stop(_UNFIXED, shown, "not attempted")
         if not set(used) <= set(range(count)):
-            raise _Stop(f"Indices must be from 0 to {count - 1}.", shown)
+            raise Stop(f"Indices must be from 0 to {count - 1}.", shown)
         if len(set(used)) < len(used):
             hint = "Some examples are used twice. Ranks must cut up one and the same shuffle."
-            raise _Stop(hint, shown)
+            raise Stop(hint, shown)
         if len({len(own) for own in by_rank}) > 1:
-            raise _Stop("The ranks' shares differ in length, which is exercise 2's hang.", shown)
+            raise Stop("The ranks' shares differ in length, which is exercise 2's hang.", shown)
         return by_rank
 
     def drive(fn: Function, count: int, epoch: int, n: int) -> list[Tensor]:
         epochs = [shares(fn, count, epoch + later, n) for later in range(3)]
         if len({frozenset(by_rank[0].tolist()) for by_rank in epochs}) == 1:
-            raise _Stop("Rank 0 gets the same examples in every epoch. Shuffle by the epoch.")
+            raise Stop("Rank 0 gets the same examples in every epoch. Shuffle by the epoch.")
         return [torch.tensor(len(own)) for own in epochs[0]]
 
     for count, n in ((24, 3), (30, 4), (101, 8), (41, 2)):
@@ -193,22 +193,22 @@ def deal_documents(generator: Generator) -> Iterator[Case]:
     def drive(fn: Function, lengths: list[int], n: int) -> list[Tensor]:
         hands = fn(lengths, n)
         if not isinstance(hands, list) or [type(hand) for hand in hands] != [list] * n:
-            raise _Stop(f"It must return a list of {n} lists of indices, one a rank.")
+            raise Stop(f"It must return a list of {n} lists of indices, one a rank.")
         dealt = sorted(index for hand in hands for index in hand)
         if dealt != list(range(len(lengths))):
-            raise _Stop("Every document's index must go to exactly one rank.")
+            raise Stop("Every document's index must go to exactly one rank.")
         loads = [sum(lengths[index] for index in hand) for hand in hands]
         rows = [[f"rank {r}", len(hands[r]), f"{loads[r]:,}"] for r in range(n)]
         shown, k = table(["", "documents", "tokens"], rows), len(lengths) // n
         if hands == [list(range(r * k, (r + 1) * k)) for r in range(n)]:
-            raise _Stop(_UNFIXED, shown, "not attempted")
+            raise Stop(_UNFIXED, shown, "not attempted")
         budget = int(_SLACK * _greedy_load(lengths, n))
         if max(loads) > budget:
             hint = "Place the long documents first, while there is still room to even them out."
             if len({len(hand) for hand in hands}) == 1:
                 hint = "Equal numbers of documents are not equal work."
             problem = f"The busiest rank has {max(loads):,} tokens, and the budget is {budget:,}."
-            raise _Stop(f"{problem} {hint}", shown)
+            raise Stop(f"{problem} {hint}", shown)
         return [torch.tensor(dealt)]
 
     for n, each in ((3, 4), (4, 8), (8, 6)):

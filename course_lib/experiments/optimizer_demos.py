@@ -1,27 +1,22 @@
 """The optimizers' demos: each trains a small workload with both of its twins."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from course_lib.adacons import AdaCons, SimulatedAdaCons
 from course_lib.collectives import Flavour
-from course_lib.data_parallel import DataParallelOptimizer, SimulatedDataParallelOptimizer
-from course_lib.experiments.methods import SHAMPOO_TOLERANCE
+from course_lib.experiments.methods import METHODS
 from course_lib.experiments.runs import Demo, Run
 from course_lib.experiments.training import train_real, train_simulated
 from course_lib.experiments.workloads import Workload, char_transformer, digits_conv, digits_mlp
-from course_lib.local_sgd import LocalSGD, SimulatedLocalSGD
-from course_lib.shampoo import Shampoo, SimulatedShampoo
-from course_lib.zero import SimulatedZero, Zero
 
 __all__: list[str] = []
 
 
-def _demo(workload: Callable[..., Workload], simulated: Any, real: Any, /, **keywords: Any) -> Demo:
+def _demo(name: str, workload: Callable[..., Workload], keywords: dict[str, Any]) -> Demo:
+    simulated, real = METHODS[name].twins
     # float64 keeps "within tolerance" a sharp test of the communication, on any hardware.
     load = partial(workload, dtype=torch.float64)
 
@@ -31,21 +26,16 @@ def _demo(workload: Callable[..., Workload], simulated: Any, real: Any, /, **key
     def run_real(steps: Iterable[int], collectives: Flavour) -> Run:
         return train_real(load(), partial(real, collectives=collectives, **keywords), steps)
 
-    return Demo(run_simulated, run_real)
+    return Demo(run_simulated, run_real, METHODS[name].tolerance)
 
 
 _ADAM = {"optimizer_class": torch.optim.Adam, "lr": 1e-2}
-_SHAMPOO = {"lr": 3e-3, "block_size": 32}
-_TRANSFORMER = partial(char_transformer, width=32, layers=1, batch_size=4)
-
-DEMOS = {
-    "data_parallel": _demo(
-        digits_conv, SimulatedDataParallelOptimizer, DataParallelOptimizer, **_ADAM
-    ),
-    "zero": _demo(_TRANSFORMER, SimulatedZero, Zero, **_ADAM),
-    "shampoo": replace(
-        _demo(digits_mlp, SimulatedShampoo, Shampoo, **_SHAMPOO), tolerance=SHAMPOO_TOLERANCE
-    ),
-    "local_sgd": _demo(digits_mlp, SimulatedLocalSGD, LocalSGD, **_ADAM),
-    "adacons": _demo(digits_mlp, SimulatedAdaCons, AdaCons, **_ADAM),
+_JOBS: dict[str, tuple[Callable[..., Workload], dict[str, Any]]] = {
+    "data_parallel": (digits_conv, _ADAM),
+    "zero": (partial(char_transformer, width=32, layers=1, batch_size=4), _ADAM),
+    "shampoo": (digits_mlp, {"lr": 3e-3, "block_size": 32}),
+    "local_sgd": (digits_mlp, _ADAM),
+    "adacons": (digits_mlp, _ADAM),
 }
+
+DEMOS = {name: _demo(name, *job) for name, job in _JOBS.items()}

@@ -13,7 +13,7 @@ from course_lib.collectives.cost import Link, price
 from course_lib.experiments import Run, load_measured
 from course_lib.experiments.methods import METHODS
 from course_lib.views.picture import Picture, format_bytes, table
-from course_lib.views.plots import PURPLE, STYLES, Plot, new_figure
+from course_lib.views.plots import PURPLE, STYLES, Plot, loss_figure, new_figure
 
 __all__ = ["plot_fit", "plot_losses", "plot_samples", "plot_training", "seeds_table"]
 
@@ -96,10 +96,5 @@ def plot_fit(link: Link, traces: Sequence[Trace], seconds: Sequence[float], fitt
 
 
 def plot_losses(losses: Mapping[str, Sequence[float]]) -> Plot:
-    figure, (ax,) = new_figure()
-    figure.set_figwidth(5.5)
-    for (label, values), style in zip(losses.items(), STYLES, strict=False):
-        ax.plot(range(1, len(values) + 1), values, label=label, **style)
-    ax.set(xlabel="step", ylabel="held-out loss")
-    ax.legend(fontsize=9, frameon=False)
+    figure = loss_figure(losses, STYLES, "held-out loss")
     return Plot(figure, f"Held-out loss by step, for: {', '.join(losses)}.")

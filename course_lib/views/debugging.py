@@ -3,7 +3,7 @@
 import random
 from collections.abc import Mapping, Sequence
 from html import escape
-from itertools import cycle, zip_longest
+from itertools import chain, cycle, zip_longest
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from course_lib.views.picture import (
     rank_colour,
     rank_label,
 )
-from course_lib.views.plots import PURPLE, Plot, new_figure
+from course_lib.views.plots import PURPLE, Plot, loss_figure, new_figure
 from course_lib.views.timelines import Span, timeline
 from course_lib.views.widgets import Explorer, choice, scale, slider
 
@@ -169,16 +169,11 @@ def silent_bug_explorer() -> Explorer:
 
 def plot_losses(runs: Mapping[str, Sequence[float]], alt: str) -> Plot:
     """Held-out losses by step. The first run is the right one, and is drawn thick."""
-    figure, (ax,) = new_figure()
-    figure.set_figwidth(6)
-    for place, (name, losses) in enumerate(runs.items()):
-        style = {"color": "black", "lw": 1.3, "linestyle": ("-", "--", ":")[place % 3]}
-        if place == 0:
-            style = {"color": PURPLE, "lw": 5, "alpha": 0.45}
-        ax.plot(range(1, len(losses) + 1), losses, label=name, **style)
-    ax.set(xlabel="step", ylabel="rank 0's held-out loss")
-    ax.legend(fontsize=9, frameon=False)
-    return Plot(figure, alt)
+    right = {"color": PURPLE, "lw": 5, "alpha": 0.45}
+    wrong = (
+        {"color": "black", "lw": 1.3, "linestyle": dashes} for dashes in cycle(("--", ":", "-"))
+    )
+    return Plot(loss_figure(runs, chain([right], wrong), "rank 0's held-out loss"), alt)
 
 
 def plot_timeline(run: Timeline, alt: str | None = None, *, until_ms: float | None = None) -> Plot:

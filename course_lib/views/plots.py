@@ -3,7 +3,7 @@
 import base64
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import Any
@@ -69,6 +69,19 @@ def new_figure(panels: int = 1, height: float = 2.9, rows: int = 1) -> tuple[Fig
         ax.tick_params(labelsize=9)
         ax.grid(alpha=0.25)
     return figure, axes
+
+
+def loss_figure(
+    losses: Mapping[str, Sequence[float]], styles: Iterable[dict[str, Any]], ylabel: str
+) -> Figure:
+    """A curve for each run, by step."""
+    figure, (ax,) = new_figure()
+    figure.set_figwidth(6)
+    for (label, values), style in zip(losses.items(), styles, strict=False):
+        ax.plot(range(1, len(values) + 1), values, label=label, **style)
+    ax.set(xlabel="step", ylabel=ylabel)
+    ax.legend(fontsize=9, frameon=False)
+    return figure
 
 
 def plot_seeds(ax: Any, x: Any, curves: Sequence[Any], label: str, style: dict[str, Any]) -> None:

@@ -1,0 +1,30 @@
+"""The contenders that several benchmarks share: all with the same Adam, and 25 MiB buckets."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Adam
+
+from course_lib.data_parallel import DataParallelOptimizer
+from course_lib.zero import Zero
+
+BUCKET_BYTES, LR = 25 * 2**20, 1e-4
+
+Pair = tuple[nn.Module, Any]  # what to call for the forward pass, and its optimizer
+
+
+def zero(model: nn.Module, bucket_bytes: int | None = BUCKET_BYTES, stage: int = 2) -> Pair:
+    return model, Zero(model, Adam, stage, bucket_bytes=bucket_bytes, lr=LR)
+
+
+def data_parallel(model: nn.Module) -> Pair:
+    return model, DataParallelOptimizer(model, Adam, bucket_bytes=BUCKET_BYTES, lr=LR)
+
+
+def wrap(model: nn.Module) -> nn.Module:
+    return DistributedDataParallel(model, bucket_cap_mb=25, gradient_as_bucket_view=True)
+
+
+def ddp(model: nn.Module) -> Pair:
+    return wrap(model), Adam(model.parameters(), lr=LR)
