@@ -13,6 +13,9 @@ from course_lib.experiments.training import by_step
 __all__: list[str] = []
 
 DEMOS: dict[str, Demo] = {"zero2": zero2_demo.DEMO, **optimizer_demos.DEMOS}
+# On the CPU, and so in the simulation, `Zero` cuts a shard into pieces of 256 KiB, and each has a
+# step count of its own. On a GPU it does not, so a rank holds up to this share fewer bytes.
+_STEP_COUNTS = 2e-5
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ def judge(
         compare(
             _costs(simulated, simulated[0].trace),
             _costs(real, Trace.merge([run.trace for run in real])),
+            rtol=0 if device == "cpu" else _STEP_COUNTS,
+            atol=0,
         ).check()
     except (AssertionError, ValueError) as error:
         verdict, problem = "MISMATCH", str(error)
@@ -74,4 +79,5 @@ def judge(
 
 
 def _costs(runs: Sequence[Run], trace: Trace) -> dict[str, object]:
-    return {"trace": trace, "bytes held": [run.held_bytes for run in runs]}
+    """The trace has only integers, to which no tolerance applies."""
+    return {"trace": trace, "bytes held": [float(run.held_bytes) for run in runs]}
