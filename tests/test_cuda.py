@@ -1,16 +1,25 @@
 """The real twins on GPUs: with one for each rank (NCCL), and with one too few (gloo)."""
 
+from functools import partial
+
 import pytest
 import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from course_lib import Cluster, compare
+from course_lib.adacons import AdaCons, SimulatedAdaCons
 from course_lib.cluster import RankError, current_device
 from course_lib.collectives import real
+from course_lib.experiments import digits_mlp, train_simulated
+from course_lib.experiments.methods import METHODS
 from tests.collectives.test_real import SHAPES, assert_twins_agree, draw, on_a_rank
 from tests.optimizers import scenarios
 from tests.optimizers.kinds import KINDS
+from tests.optimizers.test_checkpoints import resume, save_after
 from tests.optimizers.worlds import play, play_real, public
-from tests.zero.test_step import ADAM, by_step, problem, train_on_a_rank, train_simulated
+from tests.zero.test_step import ADAM, by_step, problem, train_on_a_rank
+from tests.zero.test_step import train_simulated as simulate_steps
 
 pytestmark = pytest.mark.cuda
 both_flavours = pytest.mark.parametrize("collectives", ["ordered", "native"])
@@ -49,7 +58,7 @@ def test_collectives(cluster, shape, collectives):
 def test_zero2_step(cluster, collectives):
     task = problem(cluster.world_size, torch.float64)
     results = cluster.run(train_on_a_rank, *task, ADAM, collectives, "cuda")
-    compare(train_simulated(*task), by_step(results)).check()
+    compare(simulate_steps(*task), by_step(results)).check()
 
 
 def test_only_nccl_refuses_a_cpu_tensor(cluster):
@@ -62,8 +71,66 @@ def test_only_nccl_refuses_a_cpu_tensor(cluster):
 
 @both_flavours
 @pytest.mark.parametrize("name", KINDS)
-@pytest.mark.parametrize("scenario", [scenarios.clipping, scenarios.buffers, scenarios.tiny(3)])
-def test_optimizers(cluster, name, scenario, collectives):
-    logs, _ = play_real(cluster, scenario, KINDS[name], collectives=collectives)
-    expected, _ = play(scenario, KINDS[name], "simulated", cluster.world_size)
-    compare(public(expected), public(logs)).check()
+def test_optimizers(cluster, name, collectives):
+    chosen = scenarios.SCENARIOS if collectives == "native" else {"clipping": scenarios.clipping}
+    for title, scenario in {**chosen, "tiny": scenarios.tiny(3)}.items():
+        logs, trace = play_real(cluster, scenario, KINDS[name], collectives=collectives)
+        expected, expected_trace = play(scenario, KINDS[name], "simulated", cluster.world_size)
+        compare({title: public(expected)}, {title: public(logs)}).check()
+        assert trace == expected_trace, title
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_checkpoint_moves_between_the_gpu_and_the_cpu(cluster, name):
+    kind, N = KINDS[name], cluster.world_size
+    logs = public(play_real(cluster, save_after(3), kind)[0])
+    resumed, rest = resume(logs[0][3], 3), [log[4:] for log in logs]
+    compare(rest, public(play(resumed, kind, "simulated", N)[0])).check()
+    compare(rest, public(play_real(cluster, resumed, kind)[0])).check()
+
+
+def test_adacons_as_the_hook_of_ddp(cluster):
+    workload, keywords = digits_mlp(dtype=torch.float64), {"lr": 0.1, "exchange": "two_pass"}
+
+    def job():
+        model = DistributedDataParallel(workload.model().to(current_device()), bucket_cap_mb=0.01)
+        optimizer = AdaCons(model, torch.optim.SGD, **keywords)
+        for step in range(1, 5):
+            workload.loss(
+                model, workload.batch(step, optimizer.rank, optimizer.world_size)
+            ).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.module.state_dict()
+
+    make = partial(SimulatedAdaCons, optimizer_class=torch.optim.SGD, **keywords)
+    runs = train_simulated(workload, make, cluster.world_size, range(1, 5))
+    compare([run.states[-1]["model"] for run in runs], cluster.run(job)).check()
+
+
+@pytest.mark.parametrize("name", ["data_parallel", "zero", "shampoo", "local_sgd"])
+def test_with_gloo_beside_nccl_a_step_never_waits_for_the_gpu(cluster, name):
+    if cluster.backend != "nccl":
+        pytest.skip("ranks that share a GPU send everything through the CPU")
+    workload = digits_mlp()
+
+    def job():
+        model = workload.model().to(current_device())
+        group = dist.new_group(backend="cpu:gloo,cuda:nccl")
+        optimizer = METHODS[name].real()(model, process_group=group)
+        for step in range(1, 6):  # the fifth has no sync, and no refresh of the roots
+            if step == 5:
+                torch.cuda.set_sync_debug_mode("error")
+            try:
+                workload.loss(
+                    model, workload.batch(step, optimizer.rank, optimizer.world_size)
+                ).backward()
+                optimizer.clip_grad_norm_(1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+            finally:
+                if step == 5:
+                    torch.cuda.set_sync_debug_mode("default")
+        return workload.held_out_loss(model)
+
+    assert max(cluster.run(job)) < workload.held_out_loss(workload.model())

@@ -24,7 +24,10 @@ def on_ranks(work: Callable[[], T], device: str, world_size: int) -> tuple[str, 
     """
     if dist.is_torchelastic_launched():
         backend = group.choose_backend(device, int(os.environ["LOCAL_WORLD_SIZE"]))
-        group.join(device, backend, int(os.environ["LOCAL_RANK"]), _TIMEOUT_SECONDS)
+        # gloo beside NCCL spares each step a wait for the GPU, but may guess the wrong network.
+        both = backend == "nccl" and "GLOO_SOCKET_IFNAME" in os.environ
+        backends = "cpu:gloo,cuda:nccl" if both else backend
+        group.join(device, backends, int(os.environ["LOCAL_RANK"]), _TIMEOUT_SECONDS)
         by_rank: list[Any] = [None] * dist.get_world_size() if dist.get_rank() == 0 else []
         dist.gather_object(_or_complaint(work), by_rank or None, dst=0)
         dist.barrier()

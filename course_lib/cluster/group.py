@@ -65,7 +65,7 @@ def join(device: str, backend: str, local_rank: int, timeout: float, **rendezvou
     dist.init_process_group(
         backend,
         timeout=timedelta(seconds=timeout),
-        device_id=_device if backend == "nccl" else None,
+        device_id=_device if "nccl" in backend else None,
         **rendezvous,
     )
 

@@ -14,6 +14,7 @@ __all__ = ["Flavour"]
 Flavour = Literal["ordered", "native"]
 
 # Keeps our messages apart from any that the caller has in flight under the default tag, 0.
+# NCCL has no tags.
 _TAG = 0x5242
 
 
@@ -50,6 +51,11 @@ def choose_flavour(collectives: Flavour | None, device: torch.device) -> Flavour
     return collectives or ("native" if device.type == "cuda" else "ordered")
 
 
+def takes_cpu_tensors(group: dist.ProcessGroup | None) -> bool:
+    """False for NCCL alone. A group can have a backend for each device: "cpu:gloo,cuda:nccl"."""
+    return not dist.is_initialized() or "cpu:" in dist.get_backend_config(group)
+
+
 class Wire:
     """One rank's end of one collective.
 
@@ -73,13 +79,15 @@ class Wire:
     def _carrier(self) -> torch.device:
         if not self.connected:
             return self.home
-        backends = dist.get_backend_config(self.group)  # such as "cpu:gloo,cuda:nccl"
-        if self.home.type == "cpu" and "cpu:" not in backends:
+        if self.home.type != "cpu":
+            by_gloo = f"{self.home.type}:gloo" in dist.get_backend_config(self.group)
+            return torch.device("cpu") if by_gloo else self.home
+        if not takes_cpu_tensors(self.group):
             raise ValueError(
                 "This process group uses NCCL, which takes only CUDA tensors, "
                 "but the tensor is on the CPU. Move it with .to(device) first."
             )
-        return torch.device("cpu") if f"{self.home.type}:gloo" in backends else self.home
+        return self.home
 
     def exchange(self, send: Mapping[int, Tensor], receive: Mapping[int, Tensor]) -> None:
         """Send and receive `{peer: tensor}` all at once, so that no order of them can deadlock."""
@@ -90,7 +98,8 @@ class Wire:
         self, send: Iterable[tuple[int, Tensor]], receive: Iterable[tuple[int, Tensor]]
     ) -> list[dist.Work]:
         """Start (peer, tensor) messages. Those between two ranks pair up in the order given."""
-        if self.tensor.is_cpu and self.connected:  # P2POp's checks would cost as much as a message
+        # P2POp's checks cost as much as a message. torch.compile cannot read the way round them.
+        if self.tensor.is_cpu and self.connected and not torch.compiler.is_compiling():
             group = self.group or dist.group.WORLD
             assert group is not None
             return [

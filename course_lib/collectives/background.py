@@ -127,7 +127,7 @@ def all_gather_(
 def all_reduce(parts: Sequence[Tensor], **via: Unpack[Options]) -> Operation[Tensor]:
     """Return the sum, as one new vector. `parts` are copied at the start."""
     numel, flat = sum(part.numel() for part in parts), _padded(parts, _wire(parts, via).world_size)
-    del parts  # so that they can be freed while the copy travels
+    del parts  # so that the caller can free them while the copy travels
     yield from all_reduce_([flat], **via)
     return flat[:numel]
 

@@ -3,6 +3,9 @@
 A sum of gradients cannot tell "zero" from "none", yet a parameter that no rank used must get no
 weight decay or momentum. The census also carries one rank's bad gradient to all the others, so that
 they raise together and none is left waiting.
+
+A rank knows its entry without asking its GPU. So the census goes between the CPUs where the process
+group allows it, and nobody waits for a device.
 """
 
 from collections.abc import Sequence

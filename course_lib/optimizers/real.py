@@ -8,7 +8,12 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from course_lib.collectives import Flavour, real
-from course_lib.collectives.backend import choose_flavour, gather_objects, rank_and_world_size
+from course_lib.collectives.backend import (
+    choose_flavour,
+    gather_objects,
+    rank_and_world_size,
+    takes_cpu_tensors,
+)
 from course_lib.collectives.real import Options
 from course_lib.optimizers import census, packing
 from course_lib.optimizers.agreement import check_agree, describe
@@ -63,8 +68,10 @@ class RealOptimizer(BaseOptimizer[R]):
         return self._replica.local_state()
 
     def _take_census(self, late: bool = False) -> tuple[set[int], bool]:
-        entries = real.all_gather(self._replica.census_entry(late), **self._via)
-        return census.read(entries, self._replica.names)
+        entry = self._replica.census_entry(late)
+        if not takes_cpu_tensors(self._via["process_group"]):  # then reading it waits for the GPU
+            entry = entry.to(self._replica.device, non_blocking=True)
+        return census.read(real.all_gather(entry, **self._via), self._replica.names)
 
     def _norms_of_shards(self, norm_type: float) -> list[Tensor]:
         norms = real.all_gather(self._replica.norm(norm_type), **self._via)

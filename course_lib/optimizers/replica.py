@@ -125,11 +125,11 @@ class Replica:
         p.grad = gradient if p.grad is None else gradient.add_(p.grad)
 
     def census_entry(self, late: bool = False) -> Tensor:
-        """What this rank has to report of the gradients that it has just read."""
+        """What this rank has to report of the gradients that it has just read, on the CPU."""
         marks = list(self._marks)
         for index in self.frozen:
             marks[index] = census.UNFROZEN if self.params[index].requires_grad else census.NONE
-        return torch.tensor([*marks, late], dtype=torch.uint8, device=self.device)
+        return torch.tensor([*marks, late], dtype=torch.uint8, device="cpu")
 
     def settle(self, used: set[int]) -> None:
         """After a reduction: only the parameters in `used` had a gradient on any rank."""

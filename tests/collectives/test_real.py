@@ -156,3 +156,11 @@ def test_a_message_of_the_users_own_can_be_in_flight(ranks):
 def test_bad_calls_are_refused(ranks, call, message):
     with pytest.raises(RankError, match=message):
         ranks(2).run(call)
+
+
+def test_a_collective_inside_torch_compile(ranks):
+    def job():
+        compiled = torch.compile(lambda x: real.all_reduce(2 * x) + 1, backend="eager")
+        return compiled(torch.full((4,), dist.get_rank())).tolist()
+
+    assert ranks(3).run(job) == [[7] * 4] * 3
