@@ -175,10 +175,10 @@ MISTAKES = {
     "consolidate": [("    N =", "    simulated.all_gather(shards)\n    N =", "each element once")],
     "shampoo_state_bytes": [
         ("4 * sum", "sum", "Each has 4 bytes"),
-        ("2 * (h * w + h * h + w * w)", "2 * h * w + h * h + w * w", "kept too"),
-        ("h * w + ", "", "m and v are missing"),
-        ("(h * w + h * h + w * w)", "3 * block_size**2", "not padded"),
-        ("in widths)", "in widths if h == w == block_size)", "edges are missing"),
+        ("2 * (p * q + p * p + q * q)", "2 * p * q + p * p + q * q", "kept too"),
+        ("p * q + ", "", "m and v are missing"),
+        ("(p * q + p * p + q * q)", "3 * block_size**2", "not padded"),
+        ("in widths)", "in widths if p == q == block_size)", "edges are missing"),
     ],
     "orthogonalize": [
         ("-0.25", "-0.5", "inverts the strengths"),
