@@ -7,6 +7,7 @@ a picture of every output in results/browser. CHROMIUM names the browser, if it 
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -38,7 +39,9 @@ def lab(request, tmp_path):
     }
     private |= {f"JUPYTERLAB_{n}_DIR": str(tmp_path / n) for n in ("SETTINGS", "WORKSPACES")}
     command = [sys.executable, "-m", "course_lib", "lab", tmp_path / "lessons", "--no-solutions"]
-    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1"]
+    with socket.create_server(("127.0.0.1", 0)) as free:  # two servers would race for 8888
+        port = free.getsockname()[1]
+    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}"]
     server = subprocess.Popen(
         command + options, env=os.environ | private, stderr=subprocess.DEVNULL
     )
