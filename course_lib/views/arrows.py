@@ -18,7 +18,7 @@ from course_lib.views.widgets import Explorer, Stepper, choice, scale, slider
 __all__ = ["alpha_stepper", "arrow_explorer"]
 
 _FIXED = ((1.0, 0.0), (0.8, 0.6))  # ranks 0 and 1
-_NEAR, _FAR = 1.3, 3.2  # how far the axes reach
+_NEAR, _FAR = 1.6, 3.2  # how far the axes reach
 _STAGES = {
     "raw": "Each rank's ⟨ḡ, g⟩ / ‖g‖.",
     "sorted": "From the lowest to the highest. A colour shows whose value it is.",

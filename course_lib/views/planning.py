@@ -130,10 +130,11 @@ def _curves(plans: dict[str, dict[int, Plan]], world_size: int) -> Picture:
         zip(plans.items(), _STYLES, strict=True)
     ):
         points = {n: axes(math.log2(n), math.log10(own.seconds)) for n, own in by_ranks.items()}
-        sketch.line(points.values(), colour, 1.6, dash)
+        width = 1.6 if place else 5  # the baseline, which ZeRO-2 would often hide
+        sketch.line(points.values(), colour, width, dash)
         for n in (n for n, own in by_ranks.items() if own.fits):
             sketch.dot(points[n], colour, 2.5)
-        sketch.line([(570, 40 + 20 * place), (600, 40 + 20 * place)], colour, 1.6, dash)
+        sketch.line([(570, 40 + 20 * place), (600, 40 + 20 * place)], colour, width, dash)
         sketch.text(606, 44 + 20 * place, label)
     sketch.dot((585, 150), "black", 2.5)
     sketch.text(606, 154, "it fits")

@@ -12,7 +12,10 @@ from course_lib.views.picture import GREY, ROW, Picture, frame
 
 __all__ = ["side_by_side"]
 
-_COMMUNICATES = re.compile(r"\b(?:simulated|real|background|dist)\.\w+\(|\bsend_right\(")
+_COMMUNICATES = re.compile(
+    r"\b(?:(?:simulated|real|background|dist)\.\w+"
+    r"|send_right|_take_census|_copy_from_rank_0|_gather)\("
+)
 _CELL = f"padding:4px 8px;text-align:left;vertical-align:top;border-top:1px solid {GREY}55"
 _CODE = "margin:0;padding:0;background:none;font-size:12px;line-height:1.4;word-break:normal"
 _LINE = "white-space:pre-wrap;padding-left:9em;text-indent:-9em"  # a long line wraps far inside

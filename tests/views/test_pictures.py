@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from course_lib.collectives import real, simulated
+from course_lib.shampoo import Shampoo, SimulatedShampoo
 from course_lib.views import as_shards, bars, by_owner, grid, side_by_side, table
 from course_lib.views.picture import format_bytes, rank_colour
 
@@ -52,6 +53,8 @@ def test_side_by_side_shows_bodies_and_marks_communication():
     picture = side_by_side(simulated.ring_all_reduce, real.ring_all_reduce)
     assert '"""' not in picture.text and "def " not in picture.text
     assert picture.html.count("font-weight:bold") == 2
+    # Both have a reduce-scatter and a census, and the real one also waits.
+    assert side_by_side(SimulatedShampoo._reduce, Shampoo._reduce).html.count("weight:bold") == 5
 
 
 def test_bytes_are_in_decimal_units():
