@@ -14,6 +14,7 @@ project = html_title = "Rank by Rank"
 extensions = ["myst_nb"]
 html_theme = "furo"
 html_show_copyright = False
+html_theme_options = {"light_css_variables": {"code-font-size": "73%"}}  # fits 100 columns
 nb_execution_mode = "off"
 myst_enable_extensions = ["dollarmath"]
 myst_dmath_double_inline = True
