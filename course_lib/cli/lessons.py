@@ -27,21 +27,29 @@ def copy_lessons(folder: Path, solutions: bool = True) -> Path:
     kept = []
     for lesson in find_lessons():
         if (target := folder / lesson.name).exists() or target.is_symlink():
-            kept.append(lesson.name)
+            kept.append(target)
             continue
         # Through a draft: half a lesson would pass for a learner's work, and never be replaced.
         draft = folder / f".{lesson.name}.draft"
         draft.write_bytes(lesson.read_bytes() if solutions else _without_solutions(lesson))
         draft.rename(target)
     if kept:
-        also = "" if solutions else ", with any solutions that they have"
-        print(f"Kept {len(kept)} of the lessons in {folder} as they were{also}.")
+        print(f"Kept {len(kept)} of the lessons in {folder} as they were.")
+    if not solutions and (solved := [path.name for path in kept if _has_solutions(path)]):
+        print(f"These still have their solutions: {', '.join(solved)}.")
     return folder.resolve()
 
 
 def exercises_in(lesson: Path) -> list[str]:
     stubs = ["".join(cell["source"]) for cell in _tagged(_read(lesson), "exercise")]
     return [name for stub in stubs for name in re.findall(r"\Adef (\w+)", stub)]
+
+
+def _has_solutions(path: Path) -> bool:
+    try:
+        return bool(_SOLUTION.search(path.read_text(encoding="utf-8", errors="replace")))
+    except OSError:  # such as a link that leads nowhere
+        return False
 
 
 def _without_solutions(lesson: Path) -> bytes:

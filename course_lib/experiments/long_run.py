@@ -108,6 +108,7 @@ def _train(job: Job) -> tuple[dict[int, float], str]:
     if saved:
         optimizer.load_state_dict(saved.pop("optimizer"))
         _say(f"Resuming from step {saved['step']}.")
+    _say(f"Training on {len(job.text.train):,} characters.")
     losses: dict[int, float] = saved["losses"] if saved else {}
     done, seconds = saved["step"] if saved else 0, []
 

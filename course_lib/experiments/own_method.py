@@ -10,7 +10,7 @@ from torch.nn.utils import parameters_to_vector
 from course_lib.cluster import Cluster, current_device
 from course_lib.collectives import Trace
 from course_lib.collectives.backend import rank_and_world_size
-from course_lib.experiments.comparison import check_twins
+from course_lib.experiments.comparison import check_twins, compare
 from course_lib.experiments.report import Match
 from course_lib.experiments.workloads import Workload
 from course_lib.threads import one_thread
@@ -23,6 +23,7 @@ class Trial:
     match: Match
     losses: list[float]  # held out, by step, on rank 0
     trace: Trace  # of all ranks, through all steps
+    ranks_agree: bool = True  # whether they end with the same weights as each other
 
 
 def try_method(
@@ -54,7 +55,7 @@ def try_method(
             f"collectives when simulated, and {merged.total_bytes:,} in {len(merged.events)} for "
             "real. Only the collectives of course_lib are counted."
         )
-    return Trial(match, losses[0], trace)
+    return Trial(match, losses[0], trace, bool(compare([weights[-1][0]] * N, weights[-1])))
 
 
 @one_thread()
@@ -75,6 +76,11 @@ def _train(
             g.append(parameters_to_vector(torch.autograd.grad(loss, list(model.parameters()))))
         with trace:
             directions = combine(g)
+        if isinstance(directions, Tensor) and directions.dim() < 2:
+            raise ValueError(
+                f"The simulated twin must return a list of {len(g)} directions, one for each rank, "
+                "and not one tensor."
+            )
         shapes = [tuple(getattr(direction, "shape", ())) for direction in directions]
         if shapes != [own.shape for own in g]:
             raise ValueError(

@@ -27,8 +27,8 @@ def plot_training(runs: Mapping[str, Sequence[Run]]) -> Plot:
         sent = numpy.mean([run.sent for run in by_rank], axis=0).cumsum() / 1e6
         seconds = list(accumulate(by_rank[0].seconds))
         for ax, x in zip(axes, (range(1, len(losses) + 1), sent, seconds), strict=True):
-            ax.plot(x, losses, label=label if ax is axes[0] else "_", lw=1.3, **style)
-        axes[0].lines[-1].set_linewidth(4 if style is STYLES[0] else 1.3)
+            width = 4 if style is STYLES[0] else 1.3  # the baseline, which ZeRO-2 would hide
+            ax.plot(x, losses, label=label if ax is axes[0] else "_", lw=width, **style)
     for ax, label in zip(
         axes, ("step", "MB sent by a rank", "seconds, measured here"), strict=True
     ):

@@ -51,3 +51,10 @@ def test_jupyterlab_serves_the_lessons_behind_its_token(tmp_path):
     finally:
         server.terminate()
         server.wait(60)
+
+
+def test_a_student_edition_names_the_kept_lessons_that_have_solutions(tmp_path, capsys):
+    (tmp_path / NOTEBOOKS[1].name).write_bytes(NOTEBOOKS[1].read_bytes())
+    for _ in range(2):
+        assert main(["lab", str(tmp_path), "--no-solutions", "--no-open"]) == 0
+        assert f"their solutions: {NOTEBOOKS[1].name}.\n" in capsys.readouterr().out

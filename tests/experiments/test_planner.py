@@ -121,3 +121,11 @@ def test_a_method_of_ones_own_is_held_to_its_twin(ranks, twin, message):
             attempt()
     else:
         assert attempt().trace.operations == ["all_reduce"] * 3
+
+
+def test_twins_that_both_forget_to_communicate_match_but_their_ranks_do_not_agree(ranks):
+    rest = ranks(3), digits_mlp(hidden=4), 3
+    assert try_method(simulated.all_reduce, real.all_reduce, *rest).ranks_agree
+    assert not try_method(lambda g: g, lambda g: g, *rest).ranks_agree
+    with pytest.raises(ValueError, match="a list of 3 directions"):
+        try_method(lambda g: g[0], lambda g: g, *rest)
