@@ -72,7 +72,8 @@ def test_only_nccl_refuses_a_cpu_tensor(cluster):
 @both_flavours
 @pytest.mark.parametrize("name", KINDS)
 def test_optimizers(cluster, name, collectives):
-    chosen = scenarios.SCENARIOS if collectives == "native" else {"clipping": scenarios.clipping}
+    names = scenarios.SCENARIOS if collectives == "native" else ("clipping", "buffers")
+    chosen = {title: scenarios.SCENARIOS[title] for title in names}
     for title, scenario in {**chosen, "tiny": scenarios.tiny(3)}.items():
         logs, trace = play_real(cluster, scenario, KINDS[name], collectives=collectives)
         expected, expected_trace = play(scenario, KINDS[name], "simulated", cluster.world_size)
@@ -89,6 +90,14 @@ def test_a_checkpoint_moves_between_the_gpu_and_the_cpu(cluster, name):
     compare(rest, public(play_real(cluster, resumed, kind)[0])).check()
 
 
+def take_step(workload, model, optimizer, step, max_norm=None):
+    workload.loss(model, workload.batch(step, optimizer.rank, optimizer.world_size)).backward()
+    if max_norm:
+        optimizer.clip_grad_norm_(max_norm)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
 def test_adacons_as_the_hook_of_ddp(cluster):
     workload, keywords = digits_mlp(dtype=torch.float64), {"lr": 0.1, "exchange": "two_pass"}
 
@@ -96,11 +105,7 @@ def test_adacons_as_the_hook_of_ddp(cluster):
         model = DistributedDataParallel(workload.model().to(current_device()), bucket_cap_mb=0.01)
         optimizer = AdaCons(model, torch.optim.SGD, **keywords)
         for step in range(1, 5):
-            workload.loss(
-                model, workload.batch(step, optimizer.rank, optimizer.world_size)
-            ).backward()
-            optimizer.step()
-            optimizer.zero_grad()
+            take_step(workload, model, optimizer, step)
         return model.module.state_dict()
 
     make = partial(SimulatedAdaCons, optimizer_class=torch.optim.SGD, **keywords)
@@ -118,19 +123,13 @@ def test_with_gloo_beside_nccl_a_step_never_waits_for_the_gpu(cluster, name):
         model = workload.model().to(current_device())
         group = dist.new_group(backend="cpu:gloo,cuda:nccl")
         optimizer = METHODS[name].real()(model, process_group=group)
-        for step in range(1, 6):  # the fifth has no sync, and no refresh of the roots
-            if step == 5:
-                torch.cuda.set_sync_debug_mode("error")
-            try:
-                workload.loss(
-                    model, workload.batch(step, optimizer.rank, optimizer.world_size)
-                ).backward()
-                optimizer.clip_grad_norm_(1.0)
-                optimizer.step()
-                optimizer.zero_grad()
-            finally:
-                if step == 5:
-                    torch.cuda.set_sync_debug_mode("default")
+        for step in range(1, 5):
+            take_step(workload, model, optimizer, step, max_norm=1.0)
+        torch.cuda.set_sync_debug_mode("error")
+        try:  # the fifth step has no sync, and no refresh of the roots
+            take_step(workload, model, optimizer, 5, max_norm=1.0)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
         return workload.held_out_loss(model)
 
     assert max(cluster.run(job)) < workload.held_out_loss(workload.model())
