@@ -14,11 +14,12 @@ READY := $(if $(VENV),$(VENV)/.installed)
 NBVAL := --nbval --nbval-current-env --nbval-cell-timeout=300
 # Many tests spend their time waiting for ranks. Each worker keeps its own warm clusters.
 WORKERS ?= -n 2 --dist=loadfile
+PYTEST_ON_CPU := COURSE_DEVICE=cpu OMP_NUM_THREADS=1 $(PY) -m pytest $(WORKERS) --ignore=tests/browser
 RUN_DEMO := $(PY) -m course_lib demo $(DEMO) --torchrun $(if $(NPROC),--nproc=$(NPROC))
 extra = $(if $(VENV),$(PY) -m pip install --quiet --constraint constraints.txt --editable '.[$(1)]')
 
 .DEFAULT_GOAL := help
-.PHONY: help install lab test test-browser test-gpu lint notebooks run-cpu run-gpu bench site
+.PHONY: help install lab test test-all test-slow test-browser test-gpu lint notebooks run-cpu run-gpu bench site
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
@@ -36,7 +37,12 @@ lab: $(READY) ## Open the course in JupyterLab
 	$(PY) -m course_lib lab $(ARGS)
 
 test: $(READY) ## Run pytest, and strict nbval on every notebook
-	COURSE_DEVICE=cpu OMP_NUM_THREADS=1 $(PY) -m pytest $(WORKERS) $(NBVAL) --ignore=tests/browser tests notebooks $(ARGS)
+	$(PYTEST_ON_CPU) $(NBVAL) -m "not slow" tests notebooks $(ARGS)
+
+test-all: test test-slow ## Run `make test`, and then the slow tests
+
+test-slow: $(READY) ## Run only the tests that `make test` leaves out
+	$(PYTEST_ON_CPU) -m slow tests $(ARGS)
 
 test-browser: $(READY) ## Drive a lesson in real JupyterLab, under headless Chromium
 	$(call extra,browser)

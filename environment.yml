@@ -9,6 +9,7 @@ dependencies:
   - pytorch>=2.11
   - numpy>=1.26
   - cloudpickle>=3.0
+  - filelock>=3.12
   - ipywidgets>=8.1
   - jupyterlab>=4.2
   - matplotlib-base>=3.8
