@@ -1,0 +1,41 @@
+"""A program that was written against a released version must keep working."""
+
+import json
+
+import pytest
+
+from tests.released.interface import PINS, breaks, commands, describe
+
+RELEASED = json.loads(PINS.read_bytes())
+
+
+def test_every_released_name_takes_the_arguments_that_it_took():
+    problems = {name: breaks(pin, describe(name)) for name, pin in RELEASED["names"].items()}
+    assert {name: found for name, found in problems.items() if found} == {}
+
+
+def test_every_released_flag_and_make_target_is_there():
+    assert set(RELEASED["commands"]) - set(commands()) == set()
+
+
+@pytest.mark.parametrize(
+    ("current", "compatible"),
+    [
+        (["x", "n=1", "keyword fast=False"], True),
+        (["x=0", "n=1", "more=2", "fast=False", "**"], True),
+        (["y", "n=1", "keyword fast=False"], False),
+        (["n=1", "x", "keyword fast=False"], False),
+        (["x", "n=2", "keyword fast=False"], False),
+        (["x", "n", "keyword fast=False"], False),
+        (["x", "n=1"], False),
+        (["x", "n=1", "keyword fast=False", "keyword more"], False),
+        (None, False),
+    ],
+)
+def test_which_changes_count_as_breaks(current, compatible):
+    assert (breaks(["x", "n=1", "keyword fast=False"], current) == []) == compatible
+
+
+def test_a_missing_name_is_noticed():
+    with pytest.raises(AttributeError):
+        describe("course_lib:Cluster.nonesuch")
