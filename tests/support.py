@@ -1,3 +1,4 @@
+import base64
 import json
 import os
 import re
@@ -66,6 +67,12 @@ def solutions(notebook):
         cell.source for cell in cells(notebook) if "solution" in cell.metadata.get("tags", [])
     ]
     return [re.search(r"```python\n(.*?)```", source, re.S)[1] for source in folded]
+
+
+def svg_of(picture):
+    """The source of all the sketches in a picture."""
+    images = re.findall(r'src="data:image/svg\+xml;base64,([^"]*)"', picture.html)
+    return "".join(base64.b64decode(image).decode() for image in images)
 
 
 def python(*args, cwd=ROOT, **environment):

@@ -27,9 +27,9 @@ def refresh(path: Path) -> None:
     for cell in notebook.cells:
         if cell.cell_type == "code":
             for output in cell.outputs:
-                # Without its model a widget shows an error. Without this it shows its picture.
+                # A widget dies with its kernel. Its still picture is the next output.
                 output.get("data", {}).pop(_WIDGET, None)
-            # What is left of a live preview of the ranks' output is an empty display.
+            # That leaves an empty display, and so does a live preview of the ranks' output.
             cell.outputs = [output for output in cell.outputs if output.get("data") != {}]
     draft = path.with_suffix(".draft")
     nbformat.write(notebook, draft)

@@ -11,7 +11,7 @@ from functools import cached_property
 
 import torch
 
-from course_lib.collectives.cost import Link
+from course_lib.collectives.cost import LINKS, Link
 from course_lib.experiments.methods import METHODS
 from course_lib.experiments.models import CharTransformer
 from course_lib.shampoo import matrix_shape
@@ -30,12 +30,14 @@ class Gpu:
     memory: float  # bytes
     flops: float  # a second, in dense bfloat16
     bandwidth: float  # bytes a second, to its own memory
+    link: Link = LINKS["NVLink"]  # to the other GPUs of its node
 
 
+_HOP = LINKS["NVLink"].latency  # assumed for the other links within a node too
 GPUS = {  # the maker's ratings, rounded
-    "RTX 4090, 24 GB": Gpu(24e9, 165e12, 1.0e12),
-    "A100, 80 GB": Gpu(80e9, 312e12, 2.0e12),
-    "H100, 80 GB": Gpu(80e9, 989e12, 3.35e12),
+    "RTX 4090, 24 GB": Gpu(24e9, 165e12, 1.0e12, Link(_HOP, 32e9, "PCIe 4.0 × 16, each way")),
+    "A100, 80 GB": Gpu(80e9, 312e12, 2.0e12, Link(_HOP, 300e9, "NVLink 3, each way")),
+    "H100, 80 GB": Gpu(80e9, 989e12, 3.35e12, LINKS["NVLink"]),
 }
 
 

@@ -31,7 +31,10 @@ class Report:
         if self.first_failure:
             raise AssertionError(str(self))
         if identical and self.first_inexact:
-            raise AssertionError(f"close, but not identical. First at {self.first_inexact}")
+            raise AssertionError(
+                f"close, but not identical. First at {self.first_inexact} A difference this small "
+                "is rounding, as when the two sides add the same numbers in different orders."
+            )
 
     def __bool__(self) -> bool:
         return self.verdict != "different"
@@ -45,14 +48,14 @@ class Report:
 
     def _details(self) -> str:
         if self.first_failure:
-            more = f" {_count(self.failures - 1, 'more place')} too." if self.failures > 1 else ""
+            more = f" {counted(self.failures - 1, 'more place')} too." if self.failures > 1 else ""
             return f"first at {self.first_failure}{more}"
         if self.first_inexact:
             return f"{self._size()}; the largest difference is {self.largest_difference:.1e}."
         return f"every bit of {self._size()}."
 
     def _size(self) -> str:
-        return f"{_count(self.numbers, 'number')} in {_count(self.tensors, 'tensor')}"
+        return f"{counted(self.numbers, 'number')} in {counted(self.tensors, 'tensor')}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,13 +75,14 @@ class Match:
         return "Match, bit for bit on the CPU" if self.ordered else "Match within tolerance"
 
     def _details(self) -> str:
-        size = f"{_count(self.report.numbers, 'number')} compared."
+        size = f"{counted(self.report.numbers, 'number')} compared."
         if self.ordered:
             return f"{size} One different bit fails this check; only a GPU is allowed rounding."
         return f"{size} They may differ by rounding, and by no more."
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
+    """Such as "1 rank", or "4,096 ranks"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 

@@ -5,21 +5,23 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from course_lib.experiments.report import counted
 from course_lib.shampoo import Block, BlockState, Settings, assign_blocks, matrix_shape, tile
 from course_lib.shampoo import update_block as step_block
 from course_lib.shampoo.blocks import Assign, Fold
 from course_lib.views.catalogue import MODELS, tensors_of
 from course_lib.views.picture import Picture, format_bytes, rank_colour, stack
 from course_lib.views.plots import PURPLE
-from course_lib.views.sketch import Sketch
+from course_lib.views.sketch import PAGE, Sketch
 from course_lib.views.timelines import Span, timeline
 from course_lib.views.widgets import Explorer, Stepper, choice, scale, slider
 
 __all__ = ["block_stepper", "blocking_explorer", "draw_heat_maps"]
 
-_PAGE = 720  # pixels
+_MOST_CELLS = 32  # along a side of a heat map, and bars in a chart
 _STAGES = (
     ("the gradient", "G is mostly one pattern, with weaker ones beneath it. m is its average."),
     ("the two factors", "L records which rows move together, and R which columns."),
@@ -59,16 +61,17 @@ def draw_blocking(
         for r, load in enumerate(loads)
     }
     return stack(
-        _tiles(shapes, blocks, owners).picture(
-            f"{len(shapes)} tensors as matrices, tiled in the colours of {world_size} ranks.",
-            f"{len(shapes)} tensors, in {count:,} blocks",
-        ),
+        # The loads come first, so that they stay on the screen with the controls.
         timeline(
             lanes,
             f"State: the fullest rank has {max(loads) * world_size / sum(loads):.2f}× the mean",
             f"In all, {sum(loads) / 4 / psi:.1f} numbers of state for each parameter. Adam has 2.",
             unit=unit,
             end=4 * math.ceil(max(loads) / size / 4),
+        ),
+        _tiles(shapes, blocks, owners).picture(
+            f"{len(shapes)} tensors as matrices, in the colours of {counted(world_size, 'rank')}.",
+            f"{len(shapes)} tensors, in {count:,} blocks",
         ),
     )
 
@@ -80,12 +83,12 @@ def _tiles(
 ) -> Sketch:
     """The matrices in rows, all to one scale, except that thin ones are widened to be seen."""
     zoom = min(110 / max(map(max, shapes)), 2)
-    sketch, x, y, tallest = Sketch(_PAGE, 0), 8.0, 20.0, 0.0
+    sketch, x, y, tallest = Sketch(PAGE, 0), 8.0, 20.0, 0.0
     boxes: dict[int, list[tuple[float, ...]]] = {}
     for (rows, columns), own, ranks in zip(shapes, blocks, owners, strict=True):
         label, down, across = f"{rows}×{columns}", max(zoom, 7 / rows), max(zoom, 7 / columns)
         room = max(columns * across, 6.2 * len(label)) + 8
-        if x + room > _PAGE:
+        if x + room > PAGE:
             x, y, tallest = 8, y + tallest + 24, 0
         sketch.text(x, y - 4, label, style='font-size="10"')
         for b, rank in zip(own, ranks, strict=True):
@@ -131,11 +134,12 @@ def draw_stage(gradients: Sequence[Tensor], step: int, position: int) -> Picture
 
 def draw_heat_maps(panels: dict[str, Tensor], title: str = "", caption: str = "") -> Picture:
     """Matrices, each to its own scale. A vector is drawn as bars, against its first entry."""
-    side, room = 130, _PAGE // 4
+    side, room = 130, PAGE // 4
     sketch = Sketch(room * len(panels), side + 40)
     for place, (name, values) in enumerate(panels.items()):
         left, top = place * room + 36, 26
         if values.dim() == 1:
+            values = values[:: math.ceil(len(values) / _MOST_CELLS)]
             ticks = {0.0: "1", -2: "0.01", -4: "10⁻⁴"}
             axes = sketch.axes((left, top, side, side), (0, len(values)), (-4, 0), {}, ticks)
             powers = (values / values[0]).clamp(min=1e-4).log10().round(decimals=1).tolist()
@@ -143,15 +147,23 @@ def draw_heat_maps(panels: dict[str, Tensor], title: str = "", caption: str = ""
             width = 0.8 * side / len(values)
             sketch.boxes([(x, y, width, top + side - y) for x, y in corners], PURPLE)
         else:
-            _heat_map(sketch, values, left, top, side / max(values.shape))
+            _heat_map(sketch, values, left, top, side)
         sketch.text(left, top - 10, name)
-    key = "Purple is positive, and grey negative."
+    key = "Purple is positive, grey is negative, and white is zero or close to it."
+    if any(max(values.shape) > _MOST_CELLS for values in panels.values()):
+        key += " To fit, a cell shows the strongest of several numbers, and some bars are left out."
     return sketch.picture(f"Heat maps: {', '.join(panels)}.", title, f"{caption} {key}".strip())
 
 
-def _heat_map(sketch: Sketch, values: Tensor, left: float, top: float, cell: float) -> None:
+def _heat_map(sketch: Sketch, values: Tensor, left: float, top: float, side: float) -> None:
+    merged = math.ceil(max(values.shape) / _MOST_CELLS)  # along each side of a cell
+    _, strongest = F.max_pool2d(values.abs()[None], merged, ceil_mode=True, return_indices=True)
+    values = values.flatten()[strongest[0]]
+    cell = side / max(values.shape)
     levels = (10 * values / values.abs().max().clamp(min=1e-30)).round().long()
-    for level in levels.unique().tolist():
+    for level in levels[levels != 0].unique().tolist():
         cells = (levels == level).nonzero().tolist()
         colour = f"{PURPLE if level > 0 else '#444444'}{15 + 24 * abs(level):02x}"
         sketch.boxes([(left + j * cell, top + i * cell, cell, cell) for i, j in cells], colour)
+    whole = left, top, values.shape[1] * cell, values.shape[0] * cell
+    sketch.boxes([whole], "none", edge=1, edge_colour="#bbbbbb")

@@ -3,6 +3,8 @@
 import statistics
 import textwrap
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from html import escape
 from itertools import accumulate
 
 import numpy
@@ -12,7 +14,7 @@ from course_lib.collectives import Trace
 from course_lib.collectives.cost import Link, price
 from course_lib.experiments import Run, load_measured
 from course_lib.experiments.methods import METHODS
-from course_lib.views.picture import Picture, format_bytes, table
+from course_lib.views.picture import Picture, format_bytes, frame, stack, table
 from course_lib.views.plots import PURPLE, STYLES, Plot, loss_figure, new_figure
 
 __all__ = ["plot_fit", "plot_losses", "plot_samples", "plot_training", "seeds_table"]
@@ -51,7 +53,11 @@ def seeds_table() -> Picture:
 
 
 def plot_samples(samples: Mapping[str, str]) -> Plot:
-    """Text as a figure, since what a model writes differs between machines."""
+    """What the models wrote.
+
+    It differs between machines, so the course's own English is shown as a figure, which nbval does
+    not compare. Any other script is shown as text, since the figure's font may lack its letters.
+    """
     figure, axes = new_figure(height=0.95, rows=len(samples))
     figure.set_figwidth(7.8)
     for ax, (label, sample) in zip(axes, samples.items(), strict=True):
@@ -59,7 +65,23 @@ def plot_samples(samples: Mapping[str, str]) -> Plot:
         ax.text(0, 1, shown, va="top", family="monospace", fontsize=9, parse_math=False)
         ax.set_title(label, loc="left", fontsize=10, fontweight="bold")
         ax.axis("off")
-    return Plot(figure, f"Text written by the model after training with: {', '.join(samples)}.")
+    alt = f"Text written by the model after training with: {', '.join(samples)}."
+    is_ascii = all(sample.isascii() for sample in samples.values())
+    return Plot(figure, alt) if is_ascii else _WrittenOut(figure, alt, samples)
+
+
+@dataclass(frozen=True, repr=False)
+class _WrittenOut(Plot):
+    samples: Mapping[str, str]
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        paragraphs = (
+            frame(f'<div dir="auto" style="max-width:720px">{escape(text)}</div>', text, label)
+            for label, text in self.samples.items()
+        )
+        display(stack(*paragraphs))
 
 
 def plot_fit(link: Link, traces: Sequence[Trace], seconds: Sequence[float], fitted: slice) -> Plot:

@@ -1,24 +1,15 @@
-"""Bar charts of bytes, as HTML, quick enough to follow a slider."""
+"""Bar charts and tables of bytes."""
 
 from collections.abc import Mapping
-from html import escape
 from itertools import cycle
 
 from course_lib.collectives import Trace
-from course_lib.views.picture import (
-    GREY,
-    ROW,
-    TABLE,
-    Picture,
-    align,
-    format_bytes,
-    frame,
-    table,
-)
+from course_lib.views.picture import GREY, Picture, align, format_bytes, frame, table
+from course_lib.views.sketch import Sketch, text_width
 
 __all__ = ["bars", "traffic"]
 
-_WIDTH = 380  # pixels, for the longest bar
+_WIDTH, _ROW = 360, 24  # pixels: the longest bar, and from one bar to the next
 # Purples and a neutral tone, since the other colours mean ranks. A kind always keeps its shade.
 _SHADES = {
     "parameters": "#6a48d0",
@@ -44,23 +35,29 @@ def bars(
     }
     totals = {name: sum(row.values()) for name, row in parts.items()}
     scale = _WIDTH / (max(totals.values(), default=0) or 1)
+    lines = [[name, format_bytes(totals[name]), (notes or {}).get(name, "")] for name in parts]
 
-    html, lines = "", []
-    for name, row in parts.items():
-        bar = "".join(_block(shades[kind], count * scale) for kind, count in row.items())
-        total, note = format_bytes(totals[name]), (notes or {}).get(name, "")
-        html += (
-            f'{ROW}{_cell(escape(name))}<td style="padding:0;text-align:left;white-space:nowrap;'
-            f'min-width:{_WIDTH}px;border-left:1px solid {GREY}">{bar}</td>'
-            f"{_cell(f'<b>{total}</b>', 'right')}{_cell(escape(note))}</tr>"
-        )
-        lines.append([name, total, note])
-    if any(kinds):
-        key = " &nbsp; ".join(f"{_block(shades[kind], 16)} {escape(kind)}" for kind in kinds)
-        html += (
-            f'{ROW}<td></td><td colspan="3" style="padding:4px 0;text-align:left">{key}</td></tr>'
-        )
-    return frame(f'<table style="{TABLE}">{html}</table>', align(lines), title, caption)
+    left = 14 + max(map(text_width, parts), default=0)
+    right = left + _WIDTH + 70  # where the totals end
+    widest_note = max((text_width(note) for _, _, note in lines), default=0)
+    sketch = Sketch(right + widest_note + 20, _ROW * (len(parts) + any(kinds)) + 8)
+    for place, (name, total, note) in enumerate(lines):
+        x, y = float(left), 8 + _ROW * place
+        for kind, count in parts[name].items():
+            sketch.boxes([(x, y, count * scale, 16)], shades[kind])
+            x += count * scale
+        sketch.text(6, y + 12, name)
+        sketch.text(right, y + 12, total, "end", 'font-weight="bold"')
+        sketch.text(right + 12, y + 12, note)
+    sketch.line([(left, 4), (left, 4 + _ROW * len(parts))], GREY, 1)
+
+    x, y = left, 10 + _ROW * len(parts)
+    for kind in filter(None, kinds):
+        sketch.boxes([(x, y, 14, 14)], shades[kind])
+        sketch.text(x + 19, y + 11, kind)
+        x += text_width(kind) + 30
+    sketch.width = max(sketch.width, round(x))
+    return frame(sketch.image(align(lines)), align(lines), title, caption)
 
 
 def traffic(trace: Trace, title: str = "Bytes sent") -> Picture:
@@ -73,14 +70,3 @@ def traffic(trace: Trace, title: str = "Bytes sent") -> Picture:
     if len(rows) > 1:
         rows.append(["total", *(f"{count:,}" for count in trace.bytes_by_rank)])
     return table(["collective", *(f"rank {rank}" for rank in ranks)], rows, title)
-
-
-def _block(colour: str, pixels: float) -> str:
-    return (
-        '<span style="display:inline-block;vertical-align:middle;height:16px;'
-        f'width:{pixels:.1f}px;background:{colour}"></span>'
-    )
-
-
-def _cell(html: str, side: str = "left") -> str:
-    return f'<td style="padding:2px 6px;text-align:{side};white-space:nowrap">{html}</td>'

@@ -10,6 +10,7 @@ from course_lib.collectives import Trace, simulated
 from course_lib.views.grids import Panel, as_shards, by_owner, grid
 from course_lib.views.picture import Picture, frame, rank_colour, table
 from course_lib.views.plots import PURPLE, Plot, new_figure
+from course_lib.views.sketch import Sketch
 from course_lib.views.widgets import Explorer, Stepper, choice, slider
 
 __all__ = ["collective_explorer", "order_explorer", "plot_cost", "ring_stepper"]
@@ -101,7 +102,7 @@ def draw_ring(world_size: int, position: int) -> Picture:
 
 def _ring_story(hop: int, n: int) -> str:
     if hop < n - 1:
-        return f"Each rank adds what arrives to its own chunk, which now sums {hop + 1} ranks."
+        return f"Each rank adds what arrives to its copy of that chunk: a sum over {hop + 1} ranks."
     if hop == n - 1:
         return "Rank r now has the finished sum of chunk r, on the diagonal: a reduce-scatter."
     if hop < 2 * (n - 1):
@@ -112,29 +113,23 @@ def _ring_story(hop: int, n: int) -> str:
 def _ring_diagram(n: int, moving: Sequence[int]) -> str:
     """The ranks on a circle. Each arrow has the colour and the number of the chunk on it."""
 
-    def at(turn: float, radius: float = 62) -> tuple[int, int]:
+    def at(turn: float, radius: float = 62) -> tuple[float, float]:
         angle = 2 * math.pi * turn / n
-        return round(90 + radius * math.sin(angle)), round(90 - radius * math.cos(angle))
+        return 95 + round(radius * math.sin(angle), 1), 90 - round(radius * math.cos(angle), 1)
 
-    def text(turn: float, radius: float, words: str) -> str:
+    def write(words: str, turn: float, radius: float) -> None:
         x, y = at(turn, radius)
-        return f'<text x="{x}" y="{y + 4}" text-anchor="middle" font-size="12">{words}</text>'
+        sketch.text(x, y + 4, words, "middle")
 
-    shapes, margin = "", 0.048 * n
+    sketch, margin = Sketch(190, 180), 0.048 * n
     for r, chunk in enumerate(moving):
-        (x, y), colour = at(r), rank_colour(chunk)
-        tip, neck = r + 1 - margin, r + 1 - margin * 1.5
-        (x1, y1), (x2, y2) = at(r + margin), at(neck)
-        head = " ".join(f"{px},{py}" for px, py in (at(tip), at(neck, 56), at(neck, 68)))
-        shapes += (
-            f'<circle cx="{x}" cy="{y}" r="15" fill="{rank_colour(r)}" fill-opacity="0.4"/>'
-            f'<path d="M{x1} {y1}A62 62 0 0 1 {x2} {y2}" fill="none" stroke="{colour}" '
-            f'stroke-width="3"/><polygon points="{head}" fill="{colour}"/>'
-            f"{text(r, 62, str(r))}{text(r + 0.5, 78, f'c{chunk}')}"
-        )
-    label = f"{n} ranks in a ring, each sending one chunk to the next"
-    attributes = f'width="180" height="180" fill="currentColor" role="img" aria-label="{label}"'
-    return f"<svg {attributes}>{shapes}</svg>"
+        arc = [at(r + margin + (1 - 2 * margin) * part / 8) for part in range(9)]
+        sketch.line(arc[:-1], rank_colour(chunk), 3)
+        sketch.arrow(arc[-2], arc[-1], rank_colour(chunk), 3)
+        sketch.dot(at(r), f"{rank_colour(r)}66", 15)
+        write(str(r), r, 62)
+        write(f"c{chunk}", r + 0.5, 79)
+    return sketch.image(f"{n} ranks in a ring, each sending one chunk to the next")
 
 
 def order_explorer(values: Sequence[float] = (1e8, -1e8, 1.0, 1.0)) -> Explorer:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from course_lib.collectives import simulated
+from course_lib.experiments.report import counted
 from course_lib.optimizers import fill_buckets
 from course_lib.views.catalogue import tensors_of
 from course_lib.views.grids import grid
@@ -65,10 +66,9 @@ def draw_overlap(bucket_bytes: float, bandwidth: float = 10e9, latency_ms: float
     sends = _schedule(buckets, bandwidth, latency_ms)
     computed, finished = _FORWARD_MS + _BACKWARD_MS, sends[-1].end
     compute = [Span(0, _FORWARD_MS, "forward"), Span(_FORWARD_MS, computed, "backward")]
-    count = f"{len(buckets)} all-reduce{'s' * (len(buckets) > 1)}"
     return timeline(
         {"computing": compute, "sending": sends},
-        f"{count}: a step takes {finished:.0f} ms (modelled)",
+        f"{counted(len(buckets), 'all-reduce')}: a step takes {finished:.0f} ms (modelled)",
         f"The network is busy for {sum(s.end - s.start for s in sends):.0f} ms, and the rank waits "
         f"for {finished - computed:.0f} ms of that.",
         end=max(320, 100 * -(-finished // 100) * (finished > 320)),

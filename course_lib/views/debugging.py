@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from html import escape
 from itertools import chain, cycle, zip_longest
 from typing import Any
 
@@ -11,17 +10,9 @@ from matplotlib.patches import Patch
 
 from course_lib.cluster import Interval, Timeline
 from course_lib.collectives import simulated
+from course_lib.views.boxes import Box, draw_boxes
 from course_lib.views.grids import Panel, grid
-from course_lib.views.picture import (
-    GREY,
-    ROW,
-    TABLE,
-    Picture,
-    align,
-    frame,
-    rank_colour,
-    rank_label,
-)
+from course_lib.views.picture import GREY, Picture, align, frame, rank_colour
 from course_lib.views.plots import PURPLE, Plot, loss_figure, new_figure
 from course_lib.views.timelines import Span, timeline
 from course_lib.views.widgets import Explorer, choice, scale, slider
@@ -60,26 +51,17 @@ def draw_calls(calls: Sequence[Sequence[Call]], title: str = "") -> Picture:
     for column in columns:
         stopped = {"deadlock", "mismatch"}.intersection(outcomes)
         outcomes.append("not reached" if stopped else _outcome(column))
-    html = f"{ROW}<td></td>" + "".join(
-        f'<th style="text-align:center">no. {number}</th>' for number in range(1, len(columns) + 1)
-    )
-    lines = []
-    for rank in range(len(calls)):
-        html += f'</tr>{ROW}<td style="padding:0 4px 0 0">{rank_label(rank)}</td>'
-        lines.append([f"rank {rank}", *(_label(column[rank]) for column in columns)])
-        for column, outcome in zip(columns, outcomes, strict=True):
-            reached = outcome != "not reached"
-            fill = f"{rank_colour(rank)}66" if reached and column[rank] else f"{GREY}22"
-            odd = reached and 2 * column.count(column[rank]) <= len(column)
-            mark = ";font-weight:bold;outline:2px solid" if odd else ""
-            html += (
-                f'<td style="background:{fill};padding:2px 8px;text-align:center;white-space:nowrap'
-                f'{mark}">{escape(_label(column[rank]))}</td>'
-            )
-    html += f"</tr>{ROW}<td></td>"
-    html += "".join(f'<td style="text-align:center"><i>{text}</i></td>' for text in outcomes)
+    rows: list[list[Box]] = [[] for _ in calls]
+    for column, outcome in zip(columns, outcomes, strict=True):
+        reached = outcome != "not reached"
+        for rank, call in enumerate(column):
+            fill = f"{rank_colour(rank)}66" if reached and call else f"{GREY}22"
+            odd = reached and 2 * column.count(call) <= len(column)
+            rows[rank].append(Box(_label(call).replace(" ", "\n", 1), fill, outlined=odd))
+    rows.append([Box(f"no. {number}\n{text}") for number, text in enumerate(outcomes, start=1)])
+    lines = [[f"rank {r}", *(_label(column[r]) for column in columns)] for r in range(len(calls))]
     text = align([*lines, ["", *outcomes]])
-    return frame(f'<table style="{TABLE}">{html}</tr></table>', text, title, _moral(outcomes))
+    return frame(draw_boxes({"": rows}, len(calls)).image(text), text, title, _moral(outcomes))
 
 
 def _label(call: Call | None) -> str:

@@ -2,23 +2,14 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from html import escape
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from course_lib.collectives import chunk_size
-from course_lib.views.picture import (
-    GREY,
-    ROW,
-    TABLE,
-    Picture,
-    align,
-    frame,
-    rank_colour,
-    rank_label,
-)
+from course_lib.views.boxes import Box, draw_boxes
+from course_lib.views.picture import GREY, Picture, align, frame, rank_colour
 
 __all__ = ["Panel", "as_shards", "by_owner", "grid"]
 
@@ -73,22 +64,7 @@ def grid(
     world_size = _world_size(shown)
     ranks = range(min(world_size, _MOST_RANKS))
     numbers = {name: [_numbers(p.tensors[r]) for r in ranks] for name, p in shown.items()}
-    widths = {
-        name: max(1, *(_offset(panel, r) + len(numbers[name][r]) for r in ranks))
-        for name, panel in shown.items()
-    }
-
-    html = ""
-    if any(shown):
-        heading = '<td></td><th colspan="{}" style="padding:0;text-align:left">{}</th>'
-        html += f"{ROW}<td></td>"
-        html += "".join(heading.format(widths[name], escape(name)) for name in shown) + "</tr>"
-    for r in ranks:
-        html += f'{ROW}<td style="padding:0">{rank_label(r)}</td>'
-        for name, panel in shown.items():
-            html += '<td style="padding:0 4px"></td>'
-            html += _boxes(panel, r, numbers[name][r], widths[name])
-        html += "</tr>"
+    boxes = {name: [_boxes(p, r, numbers[name][r]) for r in ranks] for name, p in shown.items()}
 
     lines = [[f"rank {r}", *(" ".join(numbers[name][r]) or "–" for name in shown)] for r in ranks]
     if any(shown):
@@ -96,29 +72,18 @@ def grid(
     text = align([[line[0], *(f"| {part}" for part in line[1:])] for line in lines])
     if world_size > _MOST_RANKS:
         caption = f"The first {_MOST_RANKS} of {world_size} ranks. {caption}".strip()
-    return frame(f'<table style="{TABLE}">{html}</table>', text, title, caption)
+    return frame(draw_boxes(boxes, len(ranks)).image(text), text, title, caption)
 
 
-def _boxes(panel: Panel, rank: int, numbers: list[str], width: int) -> str:
+def _boxes(panel: Panel, rank: int, numbers: list[str]) -> list[Box | None]:
     if not numbers:
-        return f'<td colspan="{width}" style="padding:2px 6px;text-align:left">–</td>'
-    offset = _offset(panel, rank)
-    html = _gap(offset)
+        return [Box("–")]
+    row: list[Box | None] = [None] * (panel.offsets[rank] if panel.offsets else 0)
     for index, number in enumerate(numbers):
         whose = rank if panel.colours is None else panel.colours[rank][index]
         fill = f"{GREY}22" if whose is None else f"{rank_colour(whose)}66"
-        mark = ";font-weight:bold;outline:2px solid" if (rank, index) in panel.marked else ""
-        html += f'<td style="background:{fill};padding:2px 6px;min-width:16px{mark}">'
-        html += f"{number}</td>"
-    return html + _gap(width - offset - len(numbers))
-
-
-def _offset(panel: Panel, rank: int) -> int:
-    return panel.offsets[rank] if panel.offsets else 0
-
-
-def _gap(boxes: int) -> str:
-    return f'<td colspan="{boxes}"></td>' if boxes else ""
+        row.append(Box(number, fill, outlined=(rank, index) in panel.marked))
+    return row
 
 
 def _numbers(tensor: Tensor | None) -> list[str]:

@@ -1,7 +1,7 @@
-"""The course's look: rank colours, and HTML pictures that suit a light or a dark page.
+"""The course's look: rank colours, and the HTML around every picture.
 
-Styles are inline, because JupyterLab strips <style> from a notebook that it does not yet trust.
-Text takes the page's own colour and fills are translucent, so no theme needs to be detected.
+Styles here only tidy the page, because GitHub strips them. Whatever needs a colour or a length to
+be understood is drawn as a `Sketch`, which is an image.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ __all__ = ["Picture", "rank_colour", "table"]
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#999999")
 GREY = "#888888"
 
-TABLE = (
+_TABLE = (
     "border-collapse:separate;border-spacing:2px;table-layout:auto;margin:0;"
     "font-size:13px;text-align:right"
 )
@@ -38,13 +38,6 @@ class Picture:
 def rank_colour(rank: int) -> str:
     """The colour that a rank has in every picture."""
     return _PALETTE[rank % len(_PALETTE)]
-
-
-def rank_label(rank: int) -> str:
-    return (
-        f'<span style="border-left:6px solid {rank_colour(rank)};padding-left:5px;'
-        f'white-space:nowrap">rank {rank}</span>'
-    )
 
 
 def frame(html: str, text: str, title: str = "", caption: str = "") -> Picture:
@@ -81,7 +74,7 @@ def table(
             for column, cell in enumerate(row)
         )
         html += "</tr>"
-    return frame(f'<table style="{TABLE}">{html}</table>', align(cells), title, caption)
+    return frame(f'<table style="{_TABLE}">{html}</table>', align(cells), title, caption)
 
 
 def align(rows: Sequence[Sequence[str]]) -> str:

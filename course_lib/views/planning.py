@@ -1,14 +1,14 @@
 """Lesson 09's widgets: the scale-out planner, and one step's timeline under each method."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 from course_lib.collectives.cost import LINKS, ModelledTime
 from course_lib.experiments.methods import METHODS
 from course_lib.experiments.planner import GPUS, Machines, Model, Plan, plan
 from course_lib.views.charts import bars
-from course_lib.views.picture import Picture, format_bytes, stack, table
+from course_lib.views.picture import Picture, format_bytes, frame, stack, table
 from course_lib.views.plots import PURPLE
 from course_lib.views.sketch import Sketch
 from course_lib.views.widgets import Explorer, choice, scale
@@ -22,8 +22,13 @@ _MODELS = {
     "2.6 B": Model(2560, 32),
     "6.7 B": Model(4096, 32),
     "13 B": Model(5120, 40),
+    "30 B": Model(7168, 48),
+    "70 B": Model(8192, 86),
+    "175 B": Model(12288, 96),
+    "405 B": Model(16384, 125),
 }
 _RANKS = [2**n for n in range(1, 13)]
+_OWN_LINK = "the GPU's own"
 _STYLES = (("#8c8c8c", 0), (PURPLE, 0), ("black", 0), (PURPLE, 6), ("black", 2))
 
 
@@ -42,7 +47,7 @@ def fit_explorer() -> Explorer:
 
 
 def draw_memory(model: str, tokens: int, world_size: int, gpu: str) -> Picture:
-    machines = Machines(GPUS[gpu], LINKS["NVLink"], LINKS["NVLink"])
+    machines = Machines(GPUS[gpu], GPUS[gpu].link, GPUS[gpu].link)
     plans = {
         m.label: plan(name, _MODELS[model], tokens, world_size, machines)
         for name, m in METHODS.items()
@@ -59,7 +64,7 @@ def scale_planner() -> Explorer:
     return Explorer(
         draw_plan,
         **_controls(),
-        within=choice("within a node", list(LINKS)[:3], "NVLink"),
+        within=choice("within a node", [_OWN_LINK, "InfiniBand", "Ethernet"], _OWN_LINK),
         between=choice("between nodes", list(LINKS)[1:], "Ethernet"),
     )
 
@@ -67,7 +72,8 @@ def scale_planner() -> Explorer:
 def draw_plan(
     model: str, tokens: int, world_size: int, gpu: str, within: str, between: str
 ) -> Picture:
-    machines = Machines(GPUS[gpu], LINKS[within], LINKS[between])
+    inside = GPUS[gpu].link if within == _OWN_LINK else LINKS[within]
+    machines = Machines(GPUS[gpu], inside, LINKS[between])
     plans = {
         method.label: {n: plan(name, _MODELS[model], tokens, n, machines) for n in _RANKS}
         for name, method in METHODS.items()
@@ -75,15 +81,16 @@ def draw_plan(
     baseline, rows = plans["data parallel"], []
     for label, by_ranks in plans.items():
         here = by_ranks[world_size]
-        quicker = {n for n in _RANKS if by_ranks[n].seconds < 0.95 * baseline[n].seconds}
+        fits = [n for n in _RANKS if by_ranks[n].fits]  # what does not fit has no speed
+        both_fit = [n for n in fits if baseline[n].fits]
         rows.append(
             [
                 label,
-                format_bytes(sum(here.memory.values())) + ("" if here.fits else ", too much"),
-                ModelledTime(0, here.seconds),
-                _where(by_ranks, lambda _, own: own.fits),
-                _where(by_ranks, lambda _, own: own.waiting > own.computing),
-                _where(by_ranks, lambda n, _, quicker=quicker: n in quicker),  # type: ignore[misc]
+                format_bytes(sum(here.memory.values())),
+                ModelledTime(0, here.seconds) if here.fits else "does not fit",
+                _ranges(fits),
+                _ranges(n for n in fits if by_ranks[n].waiting > by_ranks[n].computing),
+                _ranges(n for n in both_fit if by_ranks[n].seconds < 0.95 * baseline[n].seconds),
             ]
         )
     header = [
@@ -95,16 +102,17 @@ def draw_plan(
         "beats data parallel on",
     ]
     caption = (
-        "The last three columns are numbers of ranks; to beat is to be 5% quicker a step. Nodes "
-        "have 8 GPUs. Local SGD has h = 16."
+        "The last three columns are numbers of ranks. To beat data parallel, both must fit, and a "
+        "step must be 5% quicker. Local SGD has h = 16. Nodes have 8 GPUs, joined at "
+        f"{format_bytes(inside.bandwidth)}/s."
     )
     return stack(_curves(plans, world_size), table(header, rows, caption=caption))
 
 
-def _where(plans: dict[int, Plan], holds: Callable[[int, Plan], bool]) -> str:
+def _ranges(world_sizes: Iterable[int]) -> str:
     """Such as "2 to 8, 512 up"."""
     runs: list[list[int]] = []
-    for n in (n for n, own in plans.items() if holds(n, own)):
+    for n in world_sizes:
         if runs and runs[-1][1] * 2 == n:
             runs[-1][1] = n
         else:
@@ -117,7 +125,13 @@ def _where(plans: dict[int, Plan], holds: Callable[[int, Plan], bool]) -> str:
 
 
 def _curves(plans: dict[str, dict[int, Plan]], world_size: int) -> Picture:
-    powers = [math.log10(own.seconds) for by_ranks in plans.values() for own in by_ranks.values()]
+    curves = {
+        label: {n: math.log10(own.seconds) for n, own in by_ranks.items() if own.fits}
+        for label, by_ranks in plans.items()
+    }
+    powers = [power for curve in curves.values() for power in curve.values()]
+    if not powers:
+        return frame("", "", f"No method fits on up to {_RANKS[-1]:,} ranks, so none has a speed.")
     low, high = math.floor(min(powers)), math.ceil(max(powers))
     sketch = Sketch(720, 250)
     across = {float(n): f"{2**n:,}" for n in (1, 3, 6, 9, 12)}
@@ -126,16 +140,15 @@ def _curves(plans: dict[str, dict[int, Plan]], world_size: int) -> Picture:
         (50, 24, 500, 188), (1, 12), (low, high), across, up, "ranks, N", "modelled seconds a step"
     )
     sketch.line([axes(math.log2(world_size), y) for y in (low, high)], "#bbbbbb", 4)
-    for place, ((label, by_ranks), (colour, dash)) in enumerate(
-        zip(plans.items(), _STYLES, strict=True)
+    for place, ((label, curve), (colour, dash)) in enumerate(
+        zip(curves.items(), _STYLES, strict=True)
     ):
-        points = {n: axes(math.log2(n), math.log10(own.seconds)) for n, own in by_ranks.items()}
+        points = [axes(math.log2(n), power) for n, power in curve.items()]
         width = 1.6 if place else 5  # the baseline, which ZeRO-2 would often hide
-        sketch.line(points.values(), colour, width, dash)
-        for n in (n for n, own in by_ranks.items() if own.fits):
-            sketch.dot(points[n], colour, 2.5)
-        sketch.line([(570, 40 + 20 * place), (600, 40 + 20 * place)], colour, width, dash)
-        sketch.text(606, 44 + 20 * place, label)
-    sketch.dot((585, 150), "black", 2.5)
-    sketch.text(606, 154, "it fits")
-    return sketch.picture("Each method's modelled step time, against the number of ranks.")
+        sketch.line(points, colour, width, dash)
+        for point in points:
+            sketch.dot(point, colour, 2.5)
+        if points:
+            sketch.line([(570, 40 + 20 * place), (600, 40 + 20 * place)], colour, width, dash)
+            sketch.text(606, 44 + 20 * place, label)
+    return sketch.picture("Each method's modelled step time, against the ranks on which it fits.")

@@ -1,12 +1,14 @@
 """Lesson 06's widgets: ranks drifting within rounds, and the rounds that a rule gives."""
 
 import math
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from course_lib.experiments.report import counted
 from course_lib.local_sgd import QuadraticRule, SimulatedLocalSGD, lr_curve, plan_rounds
 from course_lib.views.picture import Picture, rank_colour
 from course_lib.views.plots import PURPLE
@@ -18,9 +20,15 @@ __all__ = ["drift_explorer", "schedule_explorer"]
 _RANKS, _STEPS = 4, 48
 _CURVATURE = (0.15, 1.0)  # the loss is ½(0.15·w₁² + w₂²)
 
-# Total steps, and the learning rate's peak. The first is from the quadratic rule's paper.
-_RUNS = {"ViT-B: 93,600 steps": (93_600, 0.008), "a short run: 1,000 steps": (1_000, 0.008)}
-_FLOOR = 1e-6
+_PEAK, _FLOOR = 0.008, 1e-6  # of the learning rate
+_VIT_B = {  # from the quadratic rule's paper
+    "total": 93_600,
+    "alpha": 0.0175,
+    "power": 2,
+    "min_h": 4,
+    "warm_up": 10_000 / 93_600,
+    "decay": "cosine",
+}
 
 
 def drift_explorer() -> Explorer:
@@ -64,7 +72,7 @@ def draw_drift(h: int, lr: float, data: str) -> Picture:
     sketch.line(map(saw, steps, drift.tolist()), PURPLE)
     return sketch.picture(
         "Left: four ranks' paths, which part and meet again. Right: their distance, as a sawtooth.",
-        f"{_STEPS // h} sync{'s' * (h < _STEPS)} in {_STEPS} steps",
+        f"{counted(_STEPS // h, 'sync')} in {_STEPS} steps",
         f"Black dots are syncs. The largest distance is {drift.max():.2f}.",
     )
 
@@ -104,38 +112,42 @@ def schedule_explorer() -> Explorer:
     def over(*values: Any) -> list[tuple[str, Any]]:
         return [(str(value), value) for value in values]
 
-    shares = [("none", 0.0), ("5%", 0.05), ("10.7%", 10_000 / 93_600), ("25%", 0.25)]
-    return Explorer(
+    shares = [("none", 0.0), ("5%", 0.05), ("10.7%", _VIT_B["warm_up"]), ("25%", 0.25)]
+    lengths = [(f"{steps:,}", steps) for steps in (1_000, 10_000, 93_600)]
+    explorer = Explorer(
         draw_schedule,
-        run=choice("preset", list(_RUNS), next(iter(_RUNS))),
-        alpha=scale("alpha", over(0.004, 0.008, 0.0175, 0.03, 0.06), 0.0175),
-        power=scale("power", over(1, 2, 3), 2),
-        min_h=scale("min_h", over(1, 2, 4, 8, 16), 4),
-        warm_up=scale("warm-up", shares, shares[2][1]),
-        decay=choice("decay", ["cosine", "linear", "step"], "cosine"),
+        total=scale("steps", lengths, _VIT_B["total"]),
+        alpha=scale("alpha", over(0.004, 0.008, 0.0175, 0.03, 0.06), _VIT_B["alpha"]),
+        power=scale("power", over(1, 2, 3), _VIT_B["power"]),
+        min_h=scale("min_h", over(1, 2, 4, 8, 16), _VIT_B["min_h"]),
+        warm_up=scale("warm-up", shares, _VIT_B["warm_up"]),
+        decay=choice("decay", ["cosine", "linear", "step"], _VIT_B["decay"]),
     )
+    explorer.add_preset("Go back to the ViT-B settings", _VIT_B)
+    return explorer
 
 
 def draw_schedule(
-    run: str, alpha: float, power: int, min_h: int, warm_up: float, decay: str
+    total: int, alpha: float, power: int, min_h: int, warm_up: float, decay: str
 ) -> Picture:
-    (total, peak), warmup_steps = _RUNS[run], round(warm_up * _RUNS[run][0])
-    lr = lr_curve(decay, peak, total, warmup_steps, _FLOOR)
-    rounds = plan_rounds(QuadraticRule(alpha, total, min_h, warmup_steps, min_h, power), lr)
+    warmup_steps = round(warm_up * total)
+    lr = lr_curve(decay, _PEAK, total, warmup_steps, _FLOOR)
+    rule = QuadraticRule(alpha, total, min_h, warmup_steps, min_h, power)
+    rounds = plan_rounds(rule, lr)
 
     sketch, left, width = Sketch(720, 300), 56, 640
     top = sketch.axes(
         (left, 22, width, 60),
         (0, total),
-        (0, peak),
+        (0, _PEAK),
         {},
-        {0: "0", peak: f"{peak}"},
+        {0: "0", _PEAK: f"{_PEAK}"},
         "",
         "learning rate",
     )
     sketch.line([top(t, lr(t)) for t in (total * n // 300 for n in range(301))], "black")
-    decades = {float(n): f"{10**n:,}" for n in range(5)}
-    middle = sketch.axes((left, 108, width, 100), (0, total), (0, 4.5), {}, decades, "", "h")
+    decades = {float(n): f"{10**n:,}" for n in range(6)}
+    middle = sketch.axes((left, 108, width, 100), (0, total), (0, 5), {}, decades, "", "h")
     first_at = {width * own.start // total: own for own in reversed(rounds)}  # one for each pixel
     shown = sorted({*first_at.values(), *(own for own in rounds if own.h * width > total)})
     sketch.line(
@@ -152,9 +164,15 @@ def draw_schedule(
     )
     marks = sorted({round(bottom(own.end, 0)[0]) for own in rounds})
     sketch.boxes([(x - 1, 234, 1, 22) for x in marks], PURPLE)
+    caption = (
+        f"A constant h = {min_h} would take {-(-total // min_h):,}. The longest round has "
+        f"{counted(max(own.h for own in rounds), 'step')}. During warm-up, h is min_h."
+    )
+    last = rounds[-1]
+    if replace(rule, total_steps=2 * total)(last.start, lr(last.start)) > last.h:
+        caption += f" The run's end cuts the last round short, to {counted(last.h, 'step')}."
     return sketch.picture(
         "The learning rate, each round's length on a logarithmic axis, and a mark at each sync.",
-        f"{len(rounds):,} syncs: {len(rounds) / total:.1%} of data parallel's communication",
-        f"A constant h = {min_h} would take {-(-total // min_h):,}. The longest round has "
-        f"{max(own.h for own in rounds):,} steps. During warm-up, h is min_h.",
+        f"{counted(len(rounds), 'sync')}: {len(rounds) / total:.1%} of data parallel's traffic",
+        caption,
     )

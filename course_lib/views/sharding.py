@@ -9,6 +9,7 @@ from torch import Tensor
 
 from course_lib.collectives import simulated
 from course_lib.experiments import load_measured
+from course_lib.experiments.report import counted
 from course_lib.views.catalogue import MODELS, tensors_of
 from course_lib.views.grids import Panel, by_owner, grid
 from course_lib.views.picture import Picture, rank_colour
@@ -87,7 +88,8 @@ def draw_backward(layers: Sequence[Sequence[Tensor]], stage: int, position: int)
     return grid(
         panels,
         "{}: layer {}".format(*moves[position - 1]) if position else "before backward",
-        f"A rank holds {held[-1]} numbers of gradient now. Its peak so far is {max(held)}.",
+        f"A rank holds {counted(held[-1], 'number')} of gradient now. "
+        f"Its peak so far is {max(held)}.",
     )
 
 

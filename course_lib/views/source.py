@@ -37,7 +37,7 @@ def side_by_side(simulated: Callable[..., object], real: Callable[..., object]) 
     return frame(
         f'<table style="width:100%;table-layout:fixed;margin:0">{html}</tr></table>',
         f"{simulated.__name__}:\n{left}\n\n{real.__name__}:\n{right}",
-        caption="Highlighted lines communicate. On the others, a rank works alone.",
+        caption="The lines in bold communicate. On the others, a rank works alone.",
     )
 
 
@@ -53,10 +53,13 @@ def _body(fn: Callable[..., object]) -> str:
 
 
 def _highlight(code: str) -> str:
-    def style(line: str) -> str:
-        if line.lstrip().startswith("#"):
-            return ";font-style:italic"
-        return ";font-weight:bold;background:#7b5cd644" if _COMMUNICATES.search(line) else ""
+    """Tags mark the lines, as well as styles, because GitHub keeps only the tags."""
 
-    lines = code.splitlines()
-    return "".join(f'<div style="{_LINE}{style(line)}">{escape(line)}</div>' for line in lines)
+    def marked(line: str) -> str:
+        if line.lstrip().startswith("#"):
+            return f'<div style="{_LINE}"><i>{escape(line)}</i></div>'
+        if _COMMUNICATES.search(line):
+            return f'<div style="{_LINE};background:#7b5cd644"><b>{escape(line)}</b></div>'
+        return f'<div style="{_LINE}">{escape(line)}</div>'
+
+    return "".join(map(marked, code.splitlines()))

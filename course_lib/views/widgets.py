@@ -1,27 +1,47 @@
 """Widgets, each a thin layer over a pure function from settings to a `Picture`."""
 
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ipywidgets
+from IPython.display import display
 
 from course_lib.views.picture import Picture
 
 __all__ = ["Explorer", "Stepper"]
 
-_LABEL = {"description_width": "110px"}
+_LABEL, _WIDTH = {"description_width": "110px"}, "356px"  # two controls fit side by side
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+
+# A widget lives only as long as its kernel, and a saved notebook then shows an error in its place.
+# So each is followed by a still picture, which is saved. The live widget hides the still one, and
+# the still one hides the error, which is a widget's output with no element in it. Editors other
+# than JupyterLab have no .jp-OutputArea, so there the still picture is found by its checksum.
+_HIDE_THE_STILL = (
+    '<style class="course-live">.jp-OutputArea:has(.course-live) .course-still,'
+    ".course-still-{checksum}:not(.jp-OutputArea *){{display:none}}</style>"
+)
+_HIDE_THE_ERROR = (
+    f'<style>.jp-OutputArea:has(.course-still) [data-mime-type="{_WIDGET_VIEW}"]:not(:has(*))'
+    "{display:none}</style>"
+)
+_NOTE = '<div style="font-size:12px"><i>Run the cells up to this one to get the controls.</i></div>'
 
 
 class Explorer(ipywidgets.VBox):
     """Controls above `draw(**settings)`, which is redrawn whenever one of them moves.
 
-    Where widgets cannot run, as on GitHub, the first picture is shown in their place.
+    Where the widget cannot run, as on GitHub or in a reopened notebook, its first picture is shown.
     """
 
     def __init__(self, draw: Callable[..., Picture], **controls: Any) -> None:
         self.draw, self.controls = draw, controls
         self.canvas = ipywidgets.HTML()
-        super().__init__([*controls.values(), self.canvas])
+        self._styles = ipywidgets.HTML(layout={"display": "none"})
+        self._panel = ipywidgets.Box([*controls.values()], layout={"flex_flow": "row wrap"})
+        self._panel.layout.max_width = "740px"
+        super().__init__([self._panel, self.canvas, self._styles])
         for control in controls.values():
             control.observe(self.redraw, "value")
         self.redraw()
@@ -30,13 +50,29 @@ class Explorer(ipywidgets.VBox):
         self.picture = self.draw(**{name: c.value for name, c in self.controls.items()})
         self.canvas.value = self.picture.html
 
-    def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
-        note = '<div style="font-size:12px"><i>Run this cell to get the controls.</i></div>'
-        return {
-            **super()._repr_mimebundle_(**kwargs),
-            "text/html": note + self.picture.html,
-            "text/plain": self.picture.text,
-        }
+    def add_preset(self, label: str, settings: Mapping[str, Any]) -> Any:
+        """Add a button that sets every control. Returns the button."""
+        if missing := [name for name in self.controls if name not in settings]:
+            raise ValueError(f"A preset must set every control, but leaves out {missing}.")
+
+        def apply(_: object) -> None:
+            for name, control in self.controls.items():
+                control.value = settings[name]
+
+        button = ipywidgets.Button(description=label, layout={"width": _WIDTH})
+        button.on_click(apply)
+        self._panel.children = [*self._panel.children, button]
+        return button
+
+    def _ipython_display_(self) -> None:
+        checksum = zlib.crc32(self.picture.html.encode())
+        self._styles.value = _HIDE_THE_STILL.format(checksum=checksum)
+        view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
+        display({_WIDGET_VIEW: view}, raw=True)
+        still = (
+            f'<div class="course-still course-still-{checksum}">{_NOTE}{self.picture.html}</div>'
+        )
+        display({"text/html": _HIDE_THE_ERROR + still, "text/plain": self.picture.text}, raw=True)
 
 
 class Stepper(Explorer):
@@ -62,7 +98,7 @@ class Stepper(Explorer):
             button.on_click(lambda _, move=move: self._move(move))
         super().__init__(draw, **controls, position=self.position)
         buttons = ipywidgets.HBox([self.position, self.back, self.next])
-        self.children = [*controls.values(), buttons, self.canvas]
+        self._panel.children = [*controls.values(), buttons]
 
     def redraw(self, change: object = None) -> None:
         settings = {name: c.value for name, c in self.controls.items() if c is not self.position}
@@ -77,18 +113,18 @@ class Stepper(Explorer):
 
 def slider(label: str, low: int, high: int, value: int) -> Any:
     return ipywidgets.IntSlider(
-        value, min=low, max=high, description=label, style=_LABEL, layout={"width": "420px"}
+        value, min=low, max=high, description=label, style=_LABEL, layout={"width": _WIDTH}
     )
 
 
 def scale(label: str, options: Sequence[tuple[str, Any]], value: Any) -> Any:
     """A slider over (text, value) pairs."""
     return ipywidgets.SelectionSlider(
-        options=options, value=value, description=label, style=_LABEL, layout={"width": "420px"}
+        options=options, value=value, description=label, style=_LABEL, layout={"width": _WIDTH}
     )
 
 
 def choice(label: str, options: Sequence[Any], value: Any) -> Any:
     return ipywidgets.Dropdown(
-        options=options, value=value, description=label, style=_LABEL, layout={"width": "420px"}
+        options=options, value=value, description=label, style=_LABEL, layout={"width": _WIDTH}
     )

@@ -1,7 +1,6 @@
 """Pictures and widgets for lesson 03."""
 
 from collections.abc import Mapping, Sequence
-from html import escape
 from typing import Any
 
 import torch
@@ -10,9 +9,10 @@ from torch import Tensor
 
 from course_lib.collectives import chunk_size, simulated
 from course_lib.experiments import compare
+from course_lib.views.boxes import Box, draw_boxes
 from course_lib.views.charts import bars
 from course_lib.views.grids import Panel, as_shards, by_owner, grid, owners
-from course_lib.views.picture import ROW, TABLE, Picture, format_bytes, frame, rank_colour, stack
+from course_lib.views.picture import Picture, format_bytes, frame, rank_colour, stack
 from course_lib.views.plots import PURPLE, Plot, new_figure, plot_differences
 from course_lib.views.widgets import Explorer, Stepper, choice, scale, slider
 from course_lib.zero import adam_update, flatten, memory_per_rank, mlp_gradient, shard_of
@@ -47,6 +47,7 @@ _PHASES = (
     ("phase 5: all-gather", "The updated shards go to everyone, and the ranks agree again."),
 )
 _TRAINING_STEPS = 3
+_AT_EACH_END = 4  # the rows, and the columns, that are drawn of a large tensor
 
 
 def partition_explorer(params: Sequence[Tensor]) -> Explorer:
@@ -60,35 +61,45 @@ def partition_explorer(params: Sequence[Tensor]) -> Explorer:
 def draw_partition(params: Sequence[Tensor], world_size: int) -> Picture:
     psi = sum(p.numel() for p in params)
     k = chunk_size(psi, world_size)
-    pieces = (torch.arange(k * world_size) // k).split(
-        [*(p.numel() for p in params), k * world_size - psi]
-    )
-    shaped = {
-        name: piece.view(p.shape) for name, piece, p in zip(_NAMES, pieces, params, strict=False)
-    }
-    if len(pieces[-1]):
-        shaped["padding"] = pieces[-1]
-    html = ""
-    for name, owner in shaped.items():
-        rows = "".join(
-            ROW
-            + "".join(
-                f'<td style="background:{rank_colour(r)}66;padding:4px 10px">{r}</td>' for r in row
-            )
-            + "</tr>"
-            for row in torch.atleast_2d(owner).tolist()
-        )
-        html += f'<div>{escape(name)}<table style="{TABLE}">{rows}</table></div>'
+    shapes = {name: p.shape for name, p in zip(_NAMES, params, strict=False)}
+    if k * world_size > psi:
+        shapes["padding"] = torch.Size([k * world_size - psi])
+    panels, start = {}, 0
+    for name, shape in shapes.items():
+        panels[name] = _owner_boxes(shape, start, k)
+        start += shape.numel()
     idle = [str(r) for r in range(world_size) if r * k >= psi]
     caption = "Each box shows the rank that owns that element."
     if idle:
         caption += f" Ranks that own nothing but padding: {', '.join(idle)}."
-    return frame(
-        f'<div style="display:flex;flex-wrap:wrap;gap:20px">{html}</div>',
-        "\n".join(f"{name}: {owner.tolist()}" for name, owner in shaped.items()),
-        f"Ψ = {psi}, N = {world_size}: k = {k}, padding = {k * world_size - psi}",
-        caption,
+    if any(box.text == "…" for rows in panels.values() for row in rows for box in row):
+        caption += " The middle of a large tensor is left out."
+    text = "\n".join(
+        f"{name}: {' / '.join(' '.join(box.text for box in row) for row in rows)}"
+        for name, rows in panels.items()
     )
+    title = f"Ψ = {psi:,}, N = {world_size}: k = {k:,}, padding = {k * world_size - psi}"
+    return frame(draw_boxes(panels).image(text), text, title, caption)
+
+
+def _ends(length: int) -> list[int | None]:
+    """The indices to draw. None stands for those that are left out."""
+    if length <= 2 * _AT_EACH_END + 1:
+        return [*range(length)]
+    return [*range(_AT_EACH_END), None, *range(length - _AT_EACH_END, length)]
+
+
+def _owner_boxes(shape: torch.Size, start: int, k: int) -> list[list[Box]]:
+    """A tensor that begins at element `start` of the flat vector, in its owners' colours."""
+    columns = shape[-1] if shape else 1
+
+    def box(row: int | None, column: int | None) -> Box:
+        if row is None or column is None:
+            return Box("…")
+        owner = (start + row * columns + column) // k
+        return Box(str(owner), f"{rank_colour(owner)}66")
+
+    return [[box(i, j) for j in _ends(columns)] for i in _ends(shape.numel() // columns)]
 
 
 def stepper(

@@ -1,6 +1,7 @@
 """nbval moves no sliders, so every widget is drawn here at its controls' extremes."""
 
 import itertools
+import re
 
 import ipywidgets
 import pytest
@@ -16,9 +17,13 @@ from course_lib.views import (
     planning,
     rounds,
     sharding,
+    widgets,
     zero2,
 )
+from course_lib.views.sketch import WIDEST, Axes
 from course_lib.zero import flatten
+from tests.lessons.kernel import LESSONS
+from tests.support import cells, svg_of
 from tests.zero.test_step import ADAM, problem, train_simulated
 
 PARAMS, X, Y = problem(4, inputs=3, hidden=2, outputs=1, steps=1)
@@ -56,8 +61,20 @@ def extremes(control):
     return values if isinstance(control, ipywidgets.Dropdown) else [values[0], values[-1]]
 
 
+@pytest.fixture
+def no_curve_leaves_its_axes(monkeypatch):
+    to_pixels = Axes.__call__
+
+    def checked(axes, x, y):
+        for value, (low, high) in ((x, axes.x), (y, axes.y)):
+            assert low - 1e-9 <= value <= high + 1e-9
+        return to_pixels(axes, x, y)
+
+    monkeypatch.setattr(Axes, "__call__", checked)
+
+
 @pytest.mark.parametrize("name", WIDGETS)
-def test_every_extreme_draws_and_every_control_matters(name):
+def test_every_extreme_draws_and_every_control_matters(name, no_curve_leaves_its_axes):
     widget = WIDGETS[name]()
     controls = widget.controls
     drawn = {}
@@ -66,6 +83,10 @@ def test_every_extreme_draws_and_every_control_matters(name):
             control.value = value
         expected = widget.draw(**{key: control.value for key, control in controls.items()})
         assert widget.canvas.value == expected.html and "nan" not in expected.text
+        assert not re.search(r"(?<![\d.,])1 (numbers|ranks|steps|syncs)", expected.text)
+        assert all(
+            int(w) <= WIDEST for w in re.findall(r'<svg[^>]* width="(\d+)', svg_of(expected))
+        )
         drawn[values] = expected.html
     for place in range(len(controls)):
         others = {(*values[:place], *values[place + 1 :], html) for values, html in drawn.items()}
@@ -73,10 +94,13 @@ def test_every_extreme_draws_and_every_control_matters(name):
 
 
 @pytest.mark.parametrize("name", WIDGETS)
-def test_a_widget_has_a_static_picture(name):
-    bundle = WIDGETS[name]()._repr_mimebundle_()
-    assert "<table" in bundle["text/html"] or "<img" in bundle["text/html"]
-    assert "application/vnd.jupyter.widget-view+json" in bundle
+def test_a_widget_has_a_static_picture(name, monkeypatch):
+    shown, widget = [], WIDGETS[name]()
+    monkeypatch.setattr(widgets, "display", lambda bundle, raw: shown.append(bundle))
+    widget._ipython_display_()
+    live, still = shown
+    assert "<table" in still["text/html"] or "<img" in still["text/html"]
+    assert live["application/vnd.jupyter.widget-view+json"]["model_id"] == widget.model_id
 
 
 @pytest.mark.parametrize(
@@ -114,3 +138,72 @@ def test_the_memory_explorer_opens_on_the_papers_figures():
     figures = ("120 GB", "31.4 GB", "16.6 GB", "1.9 GB")
     assert all(figure in row for figure, row in zip(figures, rows, strict=True))
     assert ["does not fit" in row for row in rows] == [True, False, False, False]
+
+
+def test_a_preset_sets_every_control():
+    widget = rounds.schedule_explorer()
+    opening = widget.picture.text
+    for control in widget.controls.values():
+        control.index = (control.index + 1) % len(control.options)
+    assert widget.picture.text != opening
+    (button,) = (c for c in widget.children[0].children if isinstance(c, ipywidgets.Button))
+    button.click()
+    assert widget.picture.text == opening
+    with pytest.raises(ValueError, match="leaves out"):
+        widget.add_preset("half of one", {"total": 1000})
+
+
+def test_a_last_round_that_is_cut_short_is_explained():
+    def caption(min_h):
+        return rounds.draw_schedule(1000, 1e-9, 2, min_h, 0.0, "step").text
+
+    assert "cuts the last round short, to 8 steps" in caption(16) and "cuts" not in caption(4)
+
+
+def test_large_tensors_are_abridged():
+    params = [torch.zeros(shape) for shape in ((1000, 1000), 1000, (10, 1000), 10)]
+    partition = zero2.partition_explorer(params).picture
+    assert "left out" in partition.text and "w1: 0 0 0 0 … 0 0 0 0 /" in partition.text
+    assert "3 3 3 3 … 3 3 3 3\nb1" in partition.text and len(partition.html) < 60_000
+    stepper = blocking.block_stepper([torch.randn(320, 320)])
+    for position in range(6):
+        stepper.position.value = position
+        assert "To fit" in stepper.picture.text and len(stepper.picture.html) < 200_000
+
+
+def planned(model, tokens=4096, N=64, gpu="A100, 80 GB"):
+    text = planning.draw_plan(model, tokens, N, gpu, "the GPU's own", "Ethernet").text
+    return text, {row[0]: row[1:] for row in (re.split("  +", line) for line in text.splitlines())}
+
+
+def test_what_does_not_fit_has_no_speed():
+    _, rows = planned("6.7 B", N=512)
+    for method in ("data parallel", "Shampoo", "local SGD", "AdaCons"):
+        assert rows[method][1:] == ["does not fit", "none", "none", "none"]
+    assert "modelled" in rows["ZeRO-2"][1] and rows["ZeRO-2"][-1] == "none"
+    assert "No method fits" in planned("405 B")[0]
+
+
+def test_the_planners_models_have_the_sizes_on_their_labels():
+    for label, model in planning._MODELS.items():
+        assert model.parameters == pytest.approx(1e9 * float(label.split()[0]), rel=0.04)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "speed"), [("RTX 4090, 24 GB", 32), ("A100, 80 GB", 300), ("H100, 80 GB", 450)]
+)
+def test_each_gpu_has_its_own_link(gpu, speed):
+    assert f"joined at {speed} GB/s" in planned("0.12 B", gpu=gpu)[0]
+
+
+def test_the_lessons_quote_what_their_widgets_show():
+    def prose(lesson):
+        return " ".join(" ".join(cell.source for cell in cells(LESSONS[lesson])).split())
+
+    at_1, at_12, at_24 = (rounds.draw_drift(h, 0.2, "even").text[-5:-1] for h in (1, 12, 24))
+    assert f"slips from {at_12} to {at_24}" in prose("06") and f"from {at_1} at" in prose("06")
+    assert float(rounds.draw_drift(12, 0.2, "skewed").text[-5:-1]) > 2 * float(at_12)
+
+    _, rows = planned("1.3 B", tokens=32_768)
+    assert f"just fits, in {rows['data parallel'][0].split()[0]} of" in prose("09")
+    assert [name for name, row in rows.items() if "does not fit" in row] == ["local SGD", "AdaCons"]
