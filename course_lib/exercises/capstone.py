@@ -7,7 +7,7 @@ import torch
 from torch import Generator
 
 from course_lib.exercises.checker import Budget, Case, Exercise, Mistake
-from course_lib.exercises.collectives import all_reduce_bytes, inputs
+from course_lib.exercises.collectives import all_reduce_bytes, fewest_bytes, inputs
 
 __all__: list[str] = []
 
@@ -74,7 +74,11 @@ def half_precision_mean(generator: Generator) -> Iterator[Case]:
                 ),
                 Mistake([mean.half()] * n, "Turn the result back into float32."),
             ],
-            Budget(sent, "The point was to send 2 bytes for each number.", least=sent),
+            Budget(
+                sent,
+                "The point was to send 2 bytes for each number.",
+                least=fewest_bytes(len(mean), n) // 2,
+            ),
         )
 
 

@@ -4,8 +4,11 @@ import copy
 import dis
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from html import escape
+from numbers import Real
 from types import CodeType
 from typing import Any
 
@@ -41,7 +44,8 @@ class Budget:
 
     most: int  # bytes, from the busiest rank
     hint: str
-    least: int = 1  # fewer bytes cannot do the job, so the function must have peeked
+    # Bytes from all ranks together. No method can do the job with fewer, so it must have peeked.
+    least: int = 1
     only: Sequence[str] = ()  # the collectives allowed; by default, any
     calls: int | None = None  # the most collectives allowed
 
@@ -61,7 +65,8 @@ class Case:
     sharded: Sequence[str] = ()  # results that may keep no more memory alive than their own size
     apart: bool = True  # no two ranks' results may share memory
     identical: str = ""  # if set, the bits must match too, and this is the hint
-    crashes: Mapping[type, str] = field(default_factory=dict)  # a hint for an exception's type
+    # By an exception's type: a hint, or a function from the exception to a hint.
+    crashes: Mapping[type, str | Callable[[Any], str]] = field(default_factory=dict)
     drive: Callable[..., Any] | None = None  # drive(fn, *args), in place of fn(*args)
 
 
@@ -83,7 +88,10 @@ def grade(fn: Callable[..., object], name: str, exercise: Exercise, seed: int) -
     for case in cases:
         try:
             result, trace = _run(fn, case)
-            _check_values(result, case)
+            if isinstance(case.expected, int):
+                _check_number(result, case, partial(_fits_every_case, fn, cases))
+            else:
+                _check_tensors(result, case)
             _check_traffic(trace, case.budget)
             _check_memory(result, case)
         except Stop as stop:
@@ -118,6 +126,8 @@ def _run(fn: Callable[..., object], case: Case) -> tuple[Any, Trace]:
         raise _crashed(error, case) from None
     if result is None:
         raise Stop("It returned None. Is the return statement missing?")
+    if isinstance(case.expected, int) and isinstance(result, Tensor) and result.numel() == 1:
+        result = result.item()
     if isinstance(case.expected, dict):
         if not isinstance(result, tuple | list) or len(result) != len(case.expected):
             raise Stop(f"It must return a tuple: {', '.join(case.expected)}.")
@@ -131,6 +141,7 @@ def _crashed(error: BaseException, case: Case) -> Stop:
     text = "".join(summary.format())
     evidence = Picture(f'<pre style="white-space:pre-wrap">{escape(text)}</pre>', text)
     hint = case.crashes.get(type(error), "")
+    hint = hint(error) if callable(hint) else hint
     return Stop(f"It raised {type(error).__name__}. {hint}".strip(), evidence)
 
 
@@ -150,18 +161,40 @@ def _borrowed_sizes(fn: Callable[..., object]) -> str:
     return f" Your function reads the notebook's own `{names[0]}`. Work it out from the arguments."
 
 
-def _check_values(result: Any, case: Case) -> None:
-    if isinstance(case.expected, int):
-        if not isinstance(result, int | float):
-            raise Stop(f"It must return a number, not a {type(result).__name__}.")
-        evidence = table(
-            ["", "result"], [["expected", f"{case.expected:,}"], ["yours", f"{result:,}"]]
-        )
-        if result != case.expected:
-            hints = (mistake.hint for mistake in case.mistakes if result == mistake.gives)
-            raise Stop(next(hints, "The number is wrong."), evidence)
+def _check_number(result: Any, case: Case, fits_every_case: Callable[[int], bool]) -> None:
+    if not isinstance(result, Real):
+        raise Stop(f"It must return a number, not a {type(result).__name__}.")
+    if result == case.expected:
         return
+    mistake = _only_one(
+        mistake
+        for place, mistake in enumerate(case.mistakes)
+        if result == mistake.gives and fits_every_case(place)
+    )
+    evidence = table(["", "result"], [["expected", f"{case.expected:,}"], ["yours", f"{result:,}"]])
+    raise Stop(mistake.hint if mistake else "The number is wrong.", evidence)
 
+
+def _fits_every_case(fn: Callable[..., object], cases: Sequence[Case], place: int) -> bool:
+    """Whether the mistake at `place` explains all the wrong numbers. One may be a coincidence."""
+    for case in cases:
+        with suppress(Stop):  # a crash is another mistake, and says nothing about this one
+            result = _run(fn, case)[0]
+            if isinstance(result, Real) and result not in (
+                case.expected,
+                case.mistakes[place].gives,
+            ):
+                return False
+    return True
+
+
+def _only_one(mistakes: Iterable[Mistake]) -> Mistake | None:
+    """If several mistakes give the learner's result, naming any one of them may mislead."""
+    by_hint = {mistake.hint: mistake for mistake in mistakes}
+    return by_hint.popitem()[1] if len(by_hint) == 1 else None
+
+
+def _check_tensors(result: Any, case: Case) -> None:
     expected, actual = _by_name(case.expected), _by_name(result)
     for name, by_rank in actual.items():
         ranks = len(expected[name])
@@ -176,9 +209,9 @@ def _check_values(result: Any, case: Case) -> None:
     )
     report = compare(case.expected, result, levels=("rank",), sides=("the answer", "yours"))
     if not report:
-        for mistake in case.mistakes:
-            if compare(_marking_nan(mistake.gives), _marking_nan(result)):
-                raise Stop(mistake.hint, evidence, "not attempted" if mistake.planted else "failed")
+        alike = (m for m in case.mistakes if compare(_marking_nan(m.gives), _marking_nan(result)))
+        if mistake := _only_one(alike):
+            raise Stop(mistake.hint, evidence, "not attempted" if mistake.planted else "failed")
         close = compare(case.expected, result, rtol=1e-3, atol=0)
         hint = "It is very close: is there an epsilon, or a lower precision? " if close else ""
         raise Stop(f"{hint}The values differ, first at {report.first_failure}", evidence)
@@ -202,10 +235,10 @@ def _check_traffic(trace: Trace, budget: Budget | None) -> None:
             "nothing was sent. A rank may read another rank's data only through a collective of "
             "`simulated`; the one-line versions in a lesson are not counted."
         )
-    elif busiest < min(budget.least, budget.most):
+    elif budget.most and trace.total_bytes < budget.least:
         problem = (
-            f"no rank sent more than {busiest:,} bytes, which is too few to do the job. A rank "
-            "may read another rank's data only through a collective."
+            f"the ranks sent {trace.total_bytes:,} bytes in all, which is too few to do the job. A "
+            "rank may read another rank's data only through a collective."
         )
     else:
         return

@@ -1,5 +1,6 @@
 """Lesson 01's exercises. The expected values come from plain torch, not from the collectives."""
 
+import traceback
 from collections.abc import Iterator
 
 import torch
@@ -19,7 +20,8 @@ def inputs(
     """A list by rank for each (ranks, length). The first is integers, for legible feedback."""
     for place, (n, length) in enumerate(sizes):
         values = torch.randn(n, length, generator=generator)
-        if place == 0:
+        # Two ranks with the same numbers would hide which of them a result came from.
+        while place == 0 and (values.frac().any() or len(values.unique(dim=0)) < n):
             values = torch.randint(1, 10, (n, length), generator=generator).float()
         yield f"{n} ranks, {length} elements on each", n, [row.clone() for row in values]
 
@@ -27,6 +29,14 @@ def inputs(
 def all_reduce_bytes(numel: int, world_size: int) -> int:
     """What each rank sends in an all-reduce of float32."""
     return 2 * (world_size - 1) * chunk_size(numel, world_size) * _FLOAT
+
+
+def fewest_bytes(numel: int, world_size: int) -> int:
+    """What the ranks must send between them, by any method, to give all of them a float32 sum.
+
+    Each element takes N − 1 messages to be added up, and N − 1 more to reach everyone.
+    """
+    return 2 * (world_size - 1) * numel * _FLOAT
 
 
 def average(generator: Generator) -> Iterator[Case]:
@@ -48,7 +58,7 @@ def average(generator: Generator) -> Iterator[Case]:
             Budget(
                 sent,
                 "Gather chunks of the sum, not whole tensors.",
-                least=sent,
+                least=fewest_bytes(len(total), n),
                 only=("reduce_scatter", "all_gather"),
             ),
         )
@@ -90,13 +100,17 @@ def ordered_reduce_scatter(generator: Generator) -> Iterator[Case]:
                     "It adds neighbouring elements. What arrives is N rows of k, not k rows of N.",
                 ),
             ],
-            Budget(sent, "One all_to_all is enough.", least=sent, only=("all_to_all",)),
+            Budget(
+                sent, "One all_to_all is enough.", least=(n - 1) * x[0].nbytes, only=("all_to_all",)
+            ),
             identical="The last bits differ. Add in rank order; torch.sum picks its own.",
         )
 
 
 def ring_all_gather(generator: Generator) -> Iterator[Case]:
-    for description, n, x in inputs(generator, (4, 2), (2, 3), (3, 1), (7, 20), (1, 2)):
+    numbered = [torch.tensor([10.0 * r, 10.0 * r + 1]) for r in range(4)]
+    first = "4 ranks, where rank r's shard is 10r and 10r + 1", 4, numbered
+    for description, n, x in (first, *inputs(generator, (2, 3), (3, 1), (7, 20), (1, 2))):
         mirrored = [torch.cat([x[(2 * r - slot) % n] for slot in range(n)]) for r in range(n)]
         sent = (n - 1) * x[0].nbytes
         yield Case(
@@ -104,9 +118,23 @@ def ring_all_gather(generator: Generator) -> Iterator[Case]:
             (x,),
             [torch.cat(x)] * n,
             [Mistake(mirrored, "The bug is not fixed yet. This is its symptom.", True)],
-            Budget(sent, "Send one shard a hop, for N − 1 hops.", least=sent, only=("send_right",)),
-            crashes={KeyError: "One of the slots was never filled."},
+            Budget(
+                sent, "Send one shard a hop, for N − 1 hops.", least=n * sent, only=("send_right",)
+            ),
+            crashes={KeyError: _empty_slot},
         )
+
+
+def _empty_slot(error: KeyError) -> str:
+    """Name the rank whose slot is empty, from the stub's own `slots` if it still has them."""
+    slot = error.args[0] if error.args else None
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        slots = frame.f_locals.get("slots")
+        for rank, own in enumerate(slots if isinstance(slots, list) else ()):
+            if isinstance(own, dict) and slot not in own:
+                filled = ", ".join(map(str, own))
+                return f"Rank {rank}'s slot {slot} was never filled. It filled, in order: {filled}."
+    return f"Slot {slot} was never filled."
 
 
 EXERCISES: dict[str, Exercise] = {

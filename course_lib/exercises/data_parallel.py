@@ -6,7 +6,7 @@ import torch
 from torch import Generator
 
 from course_lib.exercises.checker import Budget, Case, Exercise, Mistake
-from course_lib.exercises.collectives import all_reduce_bytes, inputs
+from course_lib.exercises.collectives import all_reduce_bytes, fewest_bytes, inputs
 
 __all__: list[str] = []
 
@@ -29,7 +29,7 @@ def weighted_gradient(generator: Generator) -> Iterator[Case]:
             Budget(
                 all_reduce_bytes(len(total), n) + all_reduce_bytes(1, n),
                 "One all-reduce of the gradient, and one of a number, are enough.",
-                least=all_reduce_bytes(len(total), n) + min(n - 1, 1),
+                least=fewest_bytes(len(total), n) + 1,  # the counts must be sent somehow too
             ),
         )
 
@@ -48,7 +48,9 @@ def accumulated_gradient(generator: Generator) -> Iterator[Case]:
                 Mistake([mean * n] * n, f"{n}× too large: the ranks are summed, not averaged."),
                 Mistake([own + passes - 1 for own in g], "Each rank has only its own mean."),
             ],
-            Budget(sent, "Add up on each rank first, and send once.", least=sent),
+            Budget(
+                sent, "Add up on each rank first, and send once.", least=fewest_bytes(len(mean), n)
+            ),
         )
 
 
@@ -71,7 +73,7 @@ def average_in_one_bucket(generator: Generator) -> Iterator[Case]:
                     "The matrices are still flat. Give them their shape back.",
                 ),
             ],
-            Budget(sent, "One all-reduce is enough.", least=sent, calls=1),
+            Budget(sent, "One all-reduce is enough.", least=fewest_bytes(len(g[0]), n), calls=1),
         )
 
 

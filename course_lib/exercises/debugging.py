@@ -1,6 +1,7 @@
 """Lesson 08's exercises. Each is a broken program, and those that communicate get real ranks."""
 
 import heapq
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from html import escape
@@ -36,7 +37,7 @@ def on_real_ranks(fn: Function, args_by_rank: Sequence[tuple], hangs: str = "") 
             results = cluster.run(on_a_rank)
         except RankError as error:
             # These ranks are about to end, so what became of their variables is of no interest.
-            text = str(error).partition("\n\nThe ranks keep")[0]
+            text = re.split(r"\n\nThe ranks (?:keep|were stopped)", str(error))[0]
             shown = Picture(f'<pre style="white-space:pre-wrap">{escape(text)}</pre>', text)
             if hangs and isinstance(error, DeadlockError) and text.startswith(hangs):
                 raise Stop(_UNFIXED, shown, "not attempted") from None

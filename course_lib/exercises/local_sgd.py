@@ -6,7 +6,7 @@ import torch
 from torch import Generator, Tensor
 
 from course_lib.exercises.checker import Budget, Case, Exercise, Mistake
-from course_lib.exercises.collectives import all_reduce_bytes, inputs
+from course_lib.exercises.collectives import all_reduce_bytes, fewest_bytes, inputs
 from course_lib.local_sgd import QuadraticRule, lr_curve, plan_rounds
 
 __all__: list[str] = []
@@ -57,7 +57,7 @@ def local_round(generator: Generator) -> Iterator[Case]:
                 Mistake([sum(ends)] * n, f"{n}× too large: summed, not averaged?"),
                 Mistake([together] * n, "That is data parallel. Average once, after h steps."),
             ],
-            Budget(sent, "One all-reduce for the round is enough.", least=sent),
+            Budget(sent, "One all-reduce for the round is enough.", least=fewest_bytes(len(w), n)),
         )
 
 
@@ -82,7 +82,11 @@ def diloco_sync(generator: Generator) -> Iterator[Case]:
                     step(start - mean, start=mean), "Step from the round's start, not the mean."
                 ),
             ],
-            Budget(sent, "The ranks already share the start and the momentum.", least=sent),
+            Budget(
+                sent,
+                "The ranks already share the start and the momentum.",
+                least=fewest_bytes(len(mean), n),
+            ),
         )
 
 

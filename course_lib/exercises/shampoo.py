@@ -6,7 +6,7 @@ import torch
 from torch import Generator, Tensor
 
 from course_lib.exercises.checker import Budget, Case, Exercise, Mistake
-from course_lib.exercises.collectives import inputs
+from course_lib.exercises.collectives import fewest_bytes, inputs
 from course_lib.shampoo import tile
 
 __all__: list[str] = []
@@ -24,6 +24,7 @@ def shampoo_state_bytes(generator: Generator) -> Iterator[Case]:
             right,
             [
                 Mistake(right // 4, "That is the number of elements. Each has 4 bytes."),
+                Mistake(right // 2, "That is half. A block keeps two matrices of each shape."),
                 Mistake((right + moments) // 2, "L and R each have a root, which is kept too."),
                 Mistake(right - moments, "Adam's m and v are missing."),
                 Mistake(24 * size**2 * len(blocks), "Blocks at the edges are smaller, not padded."),
@@ -76,7 +77,7 @@ def owners_sgd_step(generator: Generator) -> Iterator[Case]:
             Budget(
                 sent,
                 "Pass sizes= to both collectives, so that nothing is padded.",
-                least=sent,
+                least=fewest_bytes(len(w), n),
                 only=("reduce_scatter", "all_gather"),
             ),
         )

@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 
 from course_lib.collectives import chunk_size, pad
 from course_lib.exercises.checker import Budget, Case, Exercise, Mistake
-from course_lib.exercises.collectives import inputs
+from course_lib.exercises.collectives import fewest_bytes, inputs
 
 __all__: list[str] = []
 
@@ -41,11 +41,11 @@ def momentum_bytes(generator: Generator) -> Iterator[Case]:
                     Mistake(total(psi // n + 1), "When N divides Ψ there is no padding."),
                     Mistake(total(k, psi=k * n), "Only shards are padded. A whole vector has Ψ."),
                     Mistake(
-                        total(k, stage=min(3, stage + 1)),
+                        total(k, stage=stage + 1),
                         "One thing too many is sharded at this stage.",
                     ),
                     Mistake(
-                        total(k, stage=max(0, stage - 1)),
+                        total(k, stage=stage - 1),
                         "One thing too few is sharded at this stage.",
                     ),
                 ],
@@ -76,7 +76,7 @@ def reshard(generator: Generator) -> Iterator[Case]:
 def zero2_momentum_step(generator: Generator) -> Iterator[Case]:
     def two_steps(fn: Callable[..., Any], w: Any, first: Any, second: Any) -> Any:
         after_one = fn(w, first, None, _LR, _BETA)
-        if not isinstance(after_one, tuple) or len(after_one) != 2:
+        if not isinstance(after_one, tuple | list) or len(after_one) != 2:
             return after_one  # the checker says what is wrong with it
         return fn(after_one[0], second, after_one[1], _LR, _BETA)
 
@@ -151,7 +151,7 @@ def _shards(whole: Tensor, n: int) -> list[Tensor]:
 
 def _zero_budget(w: Tensor, n: int, steps: int) -> Budget:
     sent = steps * 2 * (n - 1) * chunk_size(len(w), n) * w.itemsize
-    return Budget(sent, _TRAFFIC, least=sent)
+    return Budget(sent, _TRAFFIC, least=steps * fewest_bytes(len(w), n))
 
 
 def _optimize(

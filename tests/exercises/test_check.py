@@ -8,6 +8,8 @@ import torch.distributed as dist
 
 from course_lib.collectives import pad, simulated
 from course_lib.exercises import EXERCISES, check
+from course_lib.exercises.checker import Case, Mistake, grade
+from course_lib.exercises.collectives import inputs
 from course_lib.zero import adam_update, shard_of
 from tests.support import NOTEBOOKS, cells, solutions
 
@@ -83,7 +85,13 @@ MISTAKES = {
             "in_hand = [t[0] for t in simulated.send_right([h.expand(N, -1) for h in in_hand])]",
             "one shard a hop",
         ),
-        ("r - hop - 1", "r - hop", "never filled"),
+        (
+            "r - hop - 1",
+            "r - hop",
+            "Rank 0's slot 1 was never filled. It filled, in order: 0, 3, 2",
+        ),
+        ("r - hop - 1", "r + hop", "Rank 0's slot 3 was never filled"),
+        ("(r - hop - 1) % N", "r - hop - 1", "It filled, in order: 0, -1, -2, -3"),
     ],
     "momentum_bytes": [
         ("4 * (", "(", "Each has 4 bytes"),
@@ -177,6 +185,8 @@ MISTAKES = {
         ("4 * sum", "sum", "Each has 4 bytes"),
         ("2 * (p * q + p * p + q * q)", "2 * p * q + p * p + q * q", "kept too"),
         ("p * q + ", "", "m and v are missing"),
+        ("2 * (", "(", "two matrices of each shape"),
+        ("4 * sum", "rows % 2 * 2 * sum", "number is wrong"),  # half, but only by coincidence
         ("(p * q + p * p + q * q)", "3 * block_size**2", "not padded"),
         ("in widths)", "in widths if p == q == block_size)", "edges are missing"),
     ],
@@ -266,6 +276,43 @@ def test_each_mistake_gets_its_own_hint(name, right, wrong, hint):
     feedback = check(define(SOLUTIONS[name].replace(right, wrong), name))
     assert feedback.status == "failed" and not feedback
     assert hint in feedback.message
+
+
+UNPADDED = """    sizes = [len(part) for part in x[0].tensor_split(N)]
+    shards = [shard / N for shard in simulated.reduce_scatter(x, sizes)]
+    return simulated.all_gather(shards, sizes)
+    shards ="""
+COUNT_APPENDED = """    both = [torch.cat([own * n, n.view(1)]) for own, n in zip(g, counts)]
+    return [total[:-1] / total[-1] for total in simulated.all_reduce(both)]
+    sums ="""
+RETURNED = "[whole[:psi] for whole in simulated.all_gather(w_shard)], momentum"
+OTHER_ANSWERS = [
+    ("weighted_gradient", "    sums =", COUNT_APPENDED),
+    ("weighted_gradient", "all_reduce(counts)", "all_reduce([c.to(torch.int8) for c in counts])"),
+    ("average", "    shards =", UNPADDED),
+    ("zero2_momentum_step", RETURNED, f"[{RETURNED}]"),
+    ("fullest_state_bytes", "max(loads)", "torch.tensor(loads).max()"),
+    ("fullest_state_bytes", "max(loads)", "torch.tensor(loads).numpy().max()"),
+]
+
+
+@pytest.mark.parametrize(("name", "old", "new"), OTHER_ANSWERS, ids=lambda text: text[:20])
+def test_a_right_answer_passes_though_it_is_cheaper_or_differently_shaped(name, old, new):
+    assert SOLUTIONS[name].count(old) == 1
+    feedback = check(define(SOLUTIONS[name].replace(old, new), name))
+    assert feedback, feedback
+
+
+def test_there_is_no_hint_when_two_mistakes_give_the_same_result():
+    wrong = [torch.zeros(1)]
+    case = Case("", (0,), [torch.ones(1)], [Mistake(wrong, "Either."), Mistake(wrong, "Or.")])
+    assert grade(lambda _: wrong, "", lambda _: [case], 0).message.startswith("The values differ")
+
+
+def test_no_two_ranks_have_the_same_numbers_in_a_first_case():
+    for seed in range(100):
+        _, n, x = next(inputs(torch.Generator().manual_seed(seed), (4, 2)))
+        assert len({tuple(own.tolist()) for own in x}) == n
 
 
 def test_feedback_shows_expected_and_actual_by_rank():
