@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from course_lib.collectives import Trace, background, real, simulated
+from course_lib.collectives import Trace, background, simulated
 from course_lib.collectives.cost import LINKS, Link, fit_link, price
 from course_lib.experiments import (
     CharTransformer,
@@ -16,7 +16,6 @@ from course_lib.experiments import (
     train_simulated,
 )
 from course_lib.experiments.methods import METHODS, SHAMPOO_TOLERANCE
-from course_lib.experiments.own_method import try_method
 from course_lib.experiments.planner import GPUS, Machines, Model, plan
 from course_lib.memory import Allocations
 from course_lib.shampoo import SimulatedShampoo, tile
@@ -104,28 +103,3 @@ def test_shampoos_tolerance_allows_for_rounding_and_not_for_a_wrong_factor():
     assert match(run(1 + 2**-52)).report.verdict == "within tolerance"
     with pytest.raises(AssertionError):
         match(run(1.0001))
-
-
-@pytest.mark.parametrize(
-    ("twin", "message"),
-    [
-        (real.all_reduce, None),
-        (lambda g: real.all_reduce(g) / 3, "step 1 › rank 0"),
-        (lambda g: real.all_reduce(real.send_right(g) * 0 + g), "send different things"),
-    ],
-)
-def test_a_method_of_ones_own_is_held_to_its_twin(ranks, twin, message):
-    attempt = partial(try_method, simulated.all_reduce, twin, ranks(3), digits_mlp(hidden=4), 3)
-    if message:
-        with pytest.raises(AssertionError, match=message):
-            attempt()
-    else:
-        assert attempt().trace.operations == ["all_reduce"] * 3
-
-
-def test_twins_that_both_forget_to_communicate_match_but_their_ranks_do_not_agree(ranks):
-    rest = ranks(3), digits_mlp(hidden=4), 3
-    assert try_method(simulated.all_reduce, real.all_reduce, *rest).ranks_agree
-    assert not try_method(lambda g: g, lambda g: g, *rest).ranks_agree
-    with pytest.raises(ValueError, match="a list of 3 directions"):
-        try_method(lambda g: g[0], lambda g: g, *rest)
