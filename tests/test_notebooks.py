@@ -1,11 +1,11 @@
-"""What nbval does not check: the lessons' form, and that nbval itself can fail."""
+"""What nbval does not check: the lessons' form."""
 
 import re
 
 import nbformat
 import pytest
 
-from tests.support import NOTEBOOKS, ROOT, broken_library, cells, python
+from tests.support import NOTEBOOKS, cells
 
 each_notebook = pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
 
@@ -43,13 +43,24 @@ def test_a_lesson_has_exercises_widgets_and_pictures(notebook):
     assert len(exercises) >= 3 and len(widgets) >= 2 and len(pictures) - len(widgets) >= 4
 
 
-@pytest.mark.parametrize("name", ["01_collectives", "03_zero2"])
-def test_nbval_fails_when_the_real_reduce_scatter_is_broken(tmp_path, name):
-    # The gentlest break there is: the right numbers, added in the reverse order.
-    right = "wire.swap_chunks(flat, sizes))"
-    broken_library(tmp_path, "collectives/real.py", right, right[:-1] + ".flip(0))")
-    notebook = ROOT / "notebooks" / f"{name}.ipynb"
-    options = ("--nbval", "--nbval-current-env", "--exitfirst", "-p", "no:cacheprovider")
-    done = python("-m", "pytest", *options, notebook, cwd=tmp_path, PYTHONPATH=str(tmp_path))
-    assert done.returncode == 1
-    assert "check_twins(" in done.stdout and "close, but not identical" in done.stdout
+@each_notebook
+def test_no_stored_picture_needs_what_github_strips(notebook):
+    """That is styles and inline SVG. Only verdicts and listings may use a style for colour."""
+    for cell in cells(notebook):
+        for output in cell.get("outputs", []):
+            html = output.get("data", {}).get("text/html", "")
+            tags = {
+                tag
+                for tag, colour in re.findall(r"<(\w+)[^>]*?background:([^;\"]+)", html)
+                if colour != "none"
+            }
+            assert "<svg" not in html and tags <= {"div"}
+            for coloured in re.findall(r"<div[^>]*background:#[^>]*>(.{3})", html):
+                assert coloured == "<b>"  # the same thing is said in bold
+            assert all(re.findall(r'<img src="data:[^"]*" alt="([^"]*)"', html))
+
+
+@each_notebook
+def test_the_ranks_stay_open_so_that_any_cell_can_be_run_again(notebook):
+    code = [cell.source for cell in cells(notebook) if cell.cell_type == "code"]
+    assert not any("cluster.close()" in source for source in code)

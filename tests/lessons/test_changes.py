@@ -1,0 +1,118 @@
+"""The lessons as a curious learner treats them: with numbers changed, and cells run again."""
+
+import pytest
+
+from tests.lessons.kernel import LESSONS, CellError, code_of, kernel
+from tests.support import broken_library
+
+pytestmark = pytest.mark.slow
+
+ROWS = """    torch.tensor([2.0, 5.0, 2.0]),
+    torch.tensor([3.0, 1.0, 0.0]),
+"""
+ANOTHER_ROW = "    torch.tensor([7.0, 1.0, 1.0]),\n"
+FEWER_STEPS = ("STEPS = 120", "STEPS = 12")
+
+
+def with_ranks(lesson, N, *edits):
+    if lesson == "00":  # N is the number of rows
+        return code_of(lesson, (ROWS, ANOTHER_ROW * (N - 2)), *edits)
+    return code_of(lesson, ("N = 4  #", f"N = {N}  #"), *edits, *[FEWER_STEPS] * (lesson == "09"))
+
+
+def captions(lesson, N):
+    """What the output must say, worked out here from N."""
+    sums, k = N * (N + 1) // 2, -(-4 // N)
+    optimum = sum([8, 0, 16, 8, 8][:N]) / N
+    return {
+        "00": [f"I am rank {N - 1} of {N}.", f"different: first at rank {N - 1}"],
+        "01": [f"[rank {N - 1}] {[float(int('1' * N) * (i + 1)) for i in range(N)]}"],
+        "02": [f"[rank {N - 1}] backward started 6"],
+        "03": [f"padding at the end: {-11 % N}.", f"{N} real ranks match", f"k = {-(-2410 // N)}"],
+        "04": [f"ends with {3 * k} numbers", f"{N} ranks and then {N - 1} match"],
+        "05": [f"[rank {N - 1}] I stepped", f"{6 if N == 2 else 4} of 8 blocks have had no"],
+        "06": [f"The optimum is {optimum:.3g}.", "Adam                    +1.00         -0.50"],
+        "07": [f"Match within tolerance: {4 * N} numbers"],
+        "08": [f"been {sums} and {10 * sums}.", "[rank 0] 3 batches", "at step 25"],
+        "09": ["AdaCons: the twins match", "the same weights as each other: True"],
+    }[lesson]
+
+
+@pytest.mark.parametrize("N", [2, 3, 5])
+@pytest.mark.parametrize("lesson", LESSONS)
+def test_another_number_of_ranks(lesson, N, tmp_path):
+    sources = with_ranks(lesson, N)
+    with kernel(tmp_path) as run:
+        if lesson == "02" and 8 % N:
+            with pytest.raises(CellError, match=f"{N} ranks cannot share 8 examples") as stopped:
+                list(map(run, sources))
+            assert f"N = {N}" in stopped.value.source
+            return
+        output = "\n".join(map(run, sources))
+        assert [caption for caption in captions(lesson, N) if caption not in output] == []
+        if N == 2:  # these need a lesson that has been run, and this is the quickest
+            run_every_cell_again(run, sources)
+            refuse_too_many_and_too_few(run, lesson)
+
+
+def run_every_cell_again(run, sources):
+    """From the last to the first, so that each meets the variables of all that came after it."""
+    for source in reversed(sources):
+        run(source)
+
+
+def refuse_too_many_and_too_few(run, lesson):
+    for N in (1, 40) if lesson != "00" else ():
+        with pytest.raises(CellError, match="AssertionError: Choose N from 2 to"):
+            run(next(source for source in with_ranks(lesson, N) if f"N = {N}  #" in source))
+
+
+def test_lesson_02_takes_its_own_advice_about_three_ranks(tmp_path):
+    ninth = ("[1, 0, 0]]", "[1, 0, 0], [0, 1, 0]]"), ("2, 1, -1])", "2, 1, -1, 0])")
+    with kernel(tmp_path) as run:
+        output = "\n".join(map(run, with_ranks("02", 3, *ninth)))
+    assert "A rank sent 48 bytes, against 16." in output
+
+
+def test_lesson_00_with_fractions_and_its_doctor(tmp_path):
+    rows = {"1.0, 2.0, 3.0": "1.1, 2.3, 3.7", "4.0, 0.0, 1.0": "4.9, 0.1, 1.3"}
+    rows |= {"2.0, 5.0, 2.0": "2.2, 5.7, 2.9", "3.0, 1.0, 0.0": "3.3, 1.9, 0.7"}
+    with kernel(tmp_path) as run:
+        assert "within tolerance: 12 numbers" in "\n".join(map(run, code_of("00", *rows.items())))
+        assert "two ranks on cpu: ok" in run("%run -m course_lib doctor")
+        assert "Saved" in run("%run -m course_lib demo zero2 --steps 3")
+
+
+def test_lesson_03_with_a_model_too_small_to_learn_much(tmp_path):
+    with kernel(tmp_path) as run:
+        output = "\n".join(map(run, code_of("03", ("hidden=32", "hidden=8"))))
+    assert "Ψ = 610" in output and "digits are read correctly: False" in output
+
+
+@pytest.fixture
+def like_macos(tmp_path):
+    """A kernel in which a blocked rank cannot be freed, so that the cluster must replace it."""
+    broken_library(tmp_path, "cluster/group.py", "connection.shutdown(socket.SHUT_RDWR)", "pass")
+    with kernel(tmp_path) as run:
+        yield run
+
+
+def test_lesson_08_with_new_ranks_after_every_deadlock(like_macos):
+    outputs = list(map(like_macos, code_of("08")))
+    errors = [output for output in outputs if "Error: " in output]
+    assert ["DeadlockError" in text for text in errors] == [True, True, False]
+    assert "MismatchError" in errors[2]
+    assert all("The ranks were stopped" in text for text in errors[:2])
+    assert sum("I am a new rank" in output for output in outputs) == 1
+    assert sum("not attempted: The bug is not fixed yet" in output for output in outputs) == 6
+
+
+def test_the_deadlock_that_lesson_01_invites_with_new_ranks_after_it(like_macos):
+    sources, call = code_of("01"), "dist.all_gather(pieces, shard)"
+    for source in sources:
+        like_macos(source)
+    (cell,) = (source for source in sources if call in source)
+    with pytest.raises(CellError, match=r"(?s)rank 0 waits for ranks 1, 2 and 3.*were stopped"):
+        like_macos(cell.replace(call, f"if rank == 0: {call}"))
+    start = next(i for i, source in enumerate(sources) if "cluster = Cluster(N)" in source)
+    assert "Match, bit for bit" in "\n".join(map(like_macos, sources[start:]))
