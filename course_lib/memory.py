@@ -1,12 +1,13 @@
 """Count the memory that tensors really keep alive."""
 
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from course_lib.torch_internals import DispatchMode
 
 __all__ = ["Allocations", "held_bytes"]
 
@@ -20,7 +21,7 @@ def held_bytes(*tensors: Tensor) -> int:
     return sum({(s.device, s.data_ptr()): s.nbytes() for s in storages}.values())
 
 
-class Allocations(TorchDispatchMode):
+class Allocations(DispatchMode):
     """Follows the storage of every tensor made inside `with Allocations() as made:`.
 
     It sees each torch operation, including those in backward and its hooks, and each storage being
@@ -54,5 +55,14 @@ class Allocations(TorchDispatchMode):
 
 
 def _storages(values: Any) -> dict[int, Any]:
-    dense = [v for v in tree_leaves(values) if isinstance(v, Tensor) and not v.is_sparse]
+    dense = [tensor for tensor in _tensors(values) if not tensor.is_sparse]
     return {id(storage): storage for storage in (tensor.untyped_storage() for tensor in dense)}
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    """The tensors among an operation's arguments or results."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)

@@ -28,6 +28,7 @@ from course_lib.optimizers.buckets import Bucket, fill_buckets
 from course_lib.optimizers.checkpoint import snapshot
 from course_lib.optimizers.inner import InnerReplica
 from course_lib.optimizers.replica import Seat
+from course_lib.torch_internals import version_of
 
 __all__: list[str] = []
 
@@ -129,7 +130,7 @@ class Voter(InnerReplica):
         """False once the caller has replaced the gradients by hand, which no hook sees."""
         now = self.gradients()
         return len(now) == len(self._stamps) and all(
-            reference() is g and version == g._version
+            reference() is g and version == version_of(g)
             for g, (reference, version) in zip(now, self._stamps, strict=True)
         )
 
@@ -163,4 +164,4 @@ class Voter(InnerReplica):
         return self.stages.normalized
 
     def _stamp(self) -> None:
-        self._stamps = [(weakref.ref(g), g._version) for g in self.gradients()]
+        self._stamps = [(weakref.ref(g), version_of(g)) for g in self.gradients()]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -12,17 +10,17 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
-from course_lib.cluster import calls, group, output, timeline, variables
+from course_lib.cluster import calls, output, timeline, variables
 from course_lib.cluster.errors import ClusterError
 from course_lib.cluster.messages import SendLog
 from course_lib.cluster.packing import pack, unpack
-from course_lib.cluster.plan import Plan
+from course_lib.cluster.plan import MAX_RANKS, make_plan
 from course_lib.cluster.team import Team
 from course_lib.cluster.timeline import Timeline
+from course_lib.commands import course_command
 
 __all__ = ["MAX_RANKS", "Cluster"]
 
-MAX_RANKS = 32
 _LOG_SECONDS = 30.0
 Result = TypeVar("Result")
 
@@ -57,7 +55,7 @@ class Cluster:
         start_method: str | None = None,
         watch: bool = True,
     ) -> None:
-        self._plan = _make_plan(world_size, device, timeout, start_method, watch)
+        self._plan = make_plan(world_size, device, timeout, start_method, watch)
         self._lock = threading.RLock()
         self._closed_because: str | None = None
         self._team: Team | None = None
@@ -125,7 +123,9 @@ class Cluster:
     def timeline(self) -> Timeline:
         """Where each rank's time went in the last `run` or `%%ranks` cell."""
         if not self._plan.watch:
-            raise ClusterError("Only a cluster with watch=True, on gloo, records a timeline.")
+            raise ClusterError(
+                "Only a cluster that is watched (watch=True), on gloo, records a timeline."
+            )
         with self._lock:
             logs = self._ready_team().ask(SendLog(), _LOG_SECONDS)
         if len(logs) < self.world_size:
@@ -197,7 +197,7 @@ class Cluster:
             self._stop_team()
             raise ClusterError(
                 f"The ranks could not start: {error}\n\nSimulated code does not need them. "
-                "`python -m course_lib doctor` checks this machine."
+                f"To check this machine, run: {course_command('doctor')}"
             ) from None
         return team
 
@@ -206,30 +206,6 @@ def current_cluster() -> Cluster | None:
     """The newest cluster that is still open."""
     clusters = (ref() for ref in reversed(_open_clusters))
     return next((cluster for cluster in clusters if cluster and not cluster.closed), None)
-
-
-def _make_plan(
-    world_size: int,
-    device: str | torch.device | None,
-    timeout: float,
-    start_method: str | None,
-    watch: bool,
-) -> Plan:
-    if type(world_size) is not int or not 1 <= world_size <= MAX_RANKS:
-        raise ValueError(
-            f"world_size must be a whole number from 1 to {MAX_RANKS}, not {world_size!r}. Each "
-            "rank is a process on this machine; for more, use the simulated twins or torchrun."
-        )
-    if not 0 < timeout < math.inf:
-        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    name = group.choose_device(device)
-    methods = ("fork", "spawn") if sys.platform == "linux" and name == "cpu" else ("spawn",)
-    if start_method not in (None, *methods):
-        raise ValueError(f"start_method must be one of {methods} here, not {start_method!r}.")
-    backend = group.choose_backend(name, world_size)
-    # NCCL's calls return before they have run, so a rank is not blocked where it seems to be.
-    watched = bool(watch) and backend == "gloo"
-    return Plan(world_size, name, backend, timeout, start_method or methods[0], watched)
 
 
 def _refuse_unnamed(method: str, unnamed: Sequence[object]) -> None:

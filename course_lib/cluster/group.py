@@ -13,6 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from course_lib.commands import course_command
+
 __all__ = ["current_device"]
 
 _LOOPBACK = {"darwin": "lo0", "win32": "Loopback Pseudo-Interface 1"}.get(sys.platform, "lo")
@@ -37,7 +39,7 @@ def choose_device(device: str | torch.device | None) -> str:
         why = "sees no GPU" if torch.version.cuda else "was built without CUDA"
         raise ValueError(
             f'{source} is "cuda", but torch {torch.__version__} {why}. Use "cpu", which runs the '
-            "same code; `python -m course_lib doctor` shows what this machine has."
+            f"same code. To see what this machine has, run: {course_command('doctor')}"
         )
     return name
 

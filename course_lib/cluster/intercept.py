@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from course_lib import torch_internals
 from course_lib.cluster import group as process_groups
 from course_lib.cluster import signatures
 from course_lib.cluster.watch import Watch
@@ -36,22 +37,28 @@ def install(watch: Watch, world_size: int, sockets: set[tuple[int, int]]) -> Non
     """Watch every gloo group that is made from now on, and add its sockets to `sockets`."""
 
     def wrap(owner: Any, name: str, wrapper: Function, *settings: Any) -> None:
-        if original := getattr(owner, name, None):
-            setattr(owner, name, functools.wraps(original)(wrapper(watch, original, *settings)))
+        original = getattr(owner, name)
+        setattr(owner, name, functools.wraps(original)(wrapper(watch, original, *settings)))
 
+    def wrap_method(method: str, wrapper: Function, *settings: Any) -> None:
+        for name in torch_internals.names_of_method(method):
+            wrap(dist.ProcessGroup, name, wrapper, *settings)
+
+    if lacking := torch_internals.missing_for_watching():  # the driver has checked its own torch
+        raise RuntimeError(f"This rank cannot be watched without {', '.join(lacking)}.")
     for method, describe in signatures.COLLECTIVES.items():
-        wrap(dist.ProcessGroup, method, _collective, describe)
+        wrap_method(method, _collective, describe)
     for method in ("send", "recv", "recv_anysource"):
-        wrap(dist.ProcessGroup, method, _message, method)
-    wrap(dist.ProcessGroup, "monitored_barrier", _monitored_barrier)
-    wrap(dist.Work, "wait", _wait)
-    wrap(torch._C.Future, "wait", _wait)
-    wrap(dist.distributed_c10d, "_new_process_group_helper", _new_group, world_size, sockets)
+        wrap_method(method, _message, method)
+    wrap_method("monitored_barrier", _monitored_barrier)
+    for waitable in torch_internals.WAITABLE:
+        wrap(waitable, "wait", _wait)
+    wrap(dist.distributed_c10d, torch_internals.GROUP_MAKER, _new_group, world_size, sockets)
     course = sys.modules.get(_COURSE_COLLECTIVES)
     for name in getattr(course, "__all__", ()):
         wrap(course, name, _course_collective)
     _libraries.append(torch.library.Library("c10d", "IMPL"))
-    for name in ("allreduce", "broadcast"):  # BackendSelect is a stop that every operator passes
+    for name in torch_internals.OPERATORS:  # BackendSelect is a stop that every operator passes
         _libraries[-1].impl(f"{name}_", _kernel(watch, name), "BackendSelect", with_keyset=True)
 
 
@@ -69,8 +76,8 @@ def _collective(watch: Watch, original: Function, describe: Function) -> Functio
 
 
 def _kernel(watch: Watch, name: str) -> Function:
-    overload = getattr(torch.ops.c10d, f"{name}_").default
-    onward = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    overload = torch_internals.OPERATORS[name]
+    onward = torch_internals.dispatch_keys_after(torch_internals.BACKEND_SELECT)
 
     def call(keys: Any, tensors: Any, boxed_group: Any, option: Any, *args: Any) -> Any:
         start = functools.partial(
@@ -79,12 +86,12 @@ def _kernel(watch: Watch, name: str) -> Function:
         if watch.is_starting():  # it came from Python, and has been seen
             return start()
         try:
-            group = watch.groups[id(dist.ProcessGroup.unbox(boxed_group))]
+            group = watch.groups[id(torch_internals.unbox_group(boxed_group))]
             root_or_op = option if name == "broadcast" else dist.ReduceOp.RedOpType(option.op())
             signature = signatures.COLLECTIVES[name](group.members, tensors, root_or_op)
         except _UNREADABLE:
             group = None
-        backward = torch._C._current_graph_task_id()
+        backward = torch_internals.current_backward_id()
         return watch.collective(group, signature, start, backward) if group else start()
 
     return call

@@ -9,7 +9,6 @@ closes, and it kills every rank.
 from __future__ import annotations
 
 import atexit
-import importlib
 import json
 import multiprocessing
 import os
@@ -23,6 +22,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+from course_lib import torch_internals
 from course_lib.cluster import rank
 from course_lib.cluster.plan import Plan, exit_codes_file
 
@@ -105,7 +105,7 @@ def serve() -> None:
 def _start(folder: Path, processes: list[BaseProcess]) -> None:
     plan = Plan.load(folder)
     if plan.start_method == "fork":
-        importlib.import_module("torch._dynamo")  # or each rank's first optimizer would, slowly
+        torch_internals.preload_compiler()
     context: Any = multiprocessing.get_context(plan.start_method)
     for number in range(plan.world_size):
         process = context.Process(target=rank.main, args=(folder, number))

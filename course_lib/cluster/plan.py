@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 import json
+import math
+import sys
+import warnings
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import torch
+import torch.distributed as dist
+
+from course_lib import torch_internals
+from course_lib.cluster import group
+
 __all__: list[str] = []
 
+MAX_RANKS = 32
 STREAMS = ("stdout", "stderr")
 
 
@@ -29,6 +39,39 @@ class Plan:
     @classmethod
     def load(cls, folder: Path) -> Plan:
         return cls(**json.loads((folder / "plan.json").read_text()))
+
+
+def make_plan(
+    world_size: int,
+    device: str | torch.device | None,
+    timeout: float,
+    start_method: str | None,
+    watch: bool,
+) -> Plan:
+    """Check the arguments of `Cluster`, and settle what they leave open."""
+    if type(world_size) is not int or not 1 <= world_size <= MAX_RANKS:
+        raise ValueError(
+            f"world_size must be a whole number from 1 to {MAX_RANKS}, not {world_size!r}. Each "
+            "rank is a process on this machine; for more, use the simulated twins or torchrun."
+        )
+    if not 0 < timeout < math.inf:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    name = group.choose_device(device)
+    methods = ("fork", "spawn") if sys.platform == "linux" and name == "cpu" else ("spawn",)
+    if start_method not in (None, *methods):
+        raise ValueError(f"start_method must be one of {methods} here, not {start_method!r}.")
+    backend = group.choose_backend(name, world_size)
+    # NCCL's calls return before they have run, so a rank is not blocked where it seems to be.
+    watched = bool(watch) and backend == "gloo"
+    if watched and dist.is_available() and (lacking := torch_internals.missing_for_watching()):
+        watched = False
+        warnings.warn(
+            f"torch {torch.__version__} has no {', '.join(lacking)}, so this cluster is not "
+            "watched: a deadlock ends only at the timeout, and there is no timeline.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return Plan(world_size, name, backend, timeout, start_method or methods[0], watched)
 
 
 def output_file(folder: Path, rank: int, stream: str) -> Path:

@@ -115,20 +115,17 @@ def _squeezed(tensor: Tensor) -> Shape:
     return tuple(length for length in tensor.shape if length != 1)
 
 
-# By the name of the `ProcessGroup` method, in torch 2.11 and in 2.13.
+# By the name of the `ProcessGroup` method. `torch_internals.METHODS` has their older names.
 COLLECTIVES: dict[str, Callable[..., Signature]] = {
     "allreduce": partial(_collective, "all_reduce", 0, ""),
     "broadcast": partial(_collective, "broadcast", 0, "src"),
     "reduce": partial(_collective, "reduce", 0, "dst"),
     "allgather": partial(_collective, "all_gather", 1, ""),
-    "_allgather_base": partial(_collective, "all_gather_single", 1, ""),
     "all_gather_single": partial(_collective, "all_gather_single", 1, ""),
     "gather": partial(_collective, "gather", 1, "dst"),
     "scatter": partial(_collective, "scatter", 0, "src"),
     "reduce_scatter": partial(_collective, "reduce_scatter", 1, ""),
-    "_reduce_scatter_base": partial(_collective, "reduce_scatter_single", 1, ""),
     "reduce_scatter_single": partial(_collective, "reduce_scatter_single", 1, ""),
-    "alltoall_base": _all_to_all_single,
     "all_to_all_single": _all_to_all_single,
     "alltoall": _all_to_all,
     "barrier": lambda *_: Signature("barrier"),

@@ -12,6 +12,8 @@ from types import FrameType
 
 import torch
 
+from course_lib import torch_internals
+
 __all__: list[str] = []
 
 Place = tuple[str, int, str]  # file, line and function
@@ -29,15 +31,13 @@ _LIBRARIES = (
 )
 _library_files: set[str] = set()  # those met so far
 _RANK = _HERE + "rank.py"
-_OPERATORS = (os.path.join(_TORCH, "_ops.py"), os.path.join(_TORCH, "_library"))
+_OPERATORS = torch_internals.OPERATOR_FILES
 _POOL_WORKER = pool._worker.__code__
 # A thread whose innermost frame is in one of these, and that uses no processor, waits for a rank.
-_C10D = os.path.join(_TORCH, "distributed", "distributed_c10d.py")
-_FUNCTIONAL = os.path.join(_TORCH, "distributed", "_functional_collectives.py")
+_C10D, _FUNCTIONAL = torch_internals.C10D_FILE, torch_internals.FUNCTIONAL_FILE
 _WAITS_IN_CPP = {
-    os.path.join(_TORCH, "autograd", "graph.py"): "backward",
-    os.path.join(_TORCH, "nn", "parallel", "distributed.py"): "DistributedDataParallel",
-    os.path.join(_TORCH, "distributed", "utils.py"): "DistributedDataParallel",
+    torch_internals.BACKWARD_FILE: "backward",
+    **dict.fromkeys(torch_internals.DDP_FILES, "DistributedDataParallel"),
 }
 
 

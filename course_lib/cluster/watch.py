@@ -19,6 +19,7 @@ from course_lib.cluster import stacks
 from course_lib.cluster.board import Board
 from course_lib.cluster.signatures import Signature, digest
 from course_lib.cluster.status import Tally
+from course_lib.torch_internals import sequence_number
 
 __all__: list[str] = []
 
@@ -43,7 +44,7 @@ class Group:
     def sequence_number(self) -> int:
         """gloo's count of everything that was started here. `offset` is what to leave out of it."""
         process_group = self.process_group()
-        return process_group._get_sequence_number_for_group() if process_group else self.offset
+        return sequence_number(process_group) if process_group else self.offset
 
     def tally(self) -> Tally:
         return Tally(self.members, self.seen, self.sequence_number() - self.offset)
@@ -170,9 +171,9 @@ class Watch:
             self._enter(entry)
             if (sends or tag not in group.open_tags) and not self.board.claim(entry.key, value):
                 self._hold_back(entry)
-            before = args[0]._get_sequence_number_for_group()
+            before = sequence_number(args[0])
             work = start(*args)
-            group.offset += args[0]._get_sequence_number_for_group() - before
+            group.offset += sequence_number(args[0]) - before
             group.messages[route] = count + 1
         self._by_work[id(work)] = entry
         return work

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from course_lib.torch_internals import copy_each
+
 __all__ = ["chunk_size", "pad"]
 
 
@@ -68,7 +70,7 @@ def rows_by_part(arrived: Tensor, parts: Sequence[Tensor], world_size: int) -> l
 
 def fill(parts: Sequence[Tensor], flat: Tensor) -> None:
     """Undo `torch.cat`: copy `flat` into the vectors in `parts`."""
-    torch._foreach_copy_(list(parts), flat.split([part.numel() for part in parts]))
+    copy_each(list(parts), flat.split([part.numel() for part in parts]))
 
 
 def add_in_rank_order(parts: Iterable[Tensor]) -> Tensor:

@@ -9,12 +9,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 import torch
-from torch.autograd import Variable
 
 from course_lib.collectives.background import Operation, Pipeline
 from course_lib.optimizers.base import R
 from course_lib.optimizers.buckets import Bucket
 from course_lib.optimizers.real import RealOptimizer
+from course_lib.torch_internals import call_after_backward
 
 __all__: list[str] = []
 
@@ -58,7 +58,7 @@ class BucketedOptimizer(RealOptimizer[R]):
             self._round = self._new_round()
             callback = self._end_backward
             self._round.callback = weakref.ref(callback)
-            Variable._execution_engine.queue_callback(callback)
+            call_after_backward(callback)
         self._round.arrive(index)
         self._round.start_full_buckets(self._reduce_bucket)
 

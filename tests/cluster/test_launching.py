@@ -11,6 +11,7 @@ import torch
 
 from course_lib.cluster import MAX_RANKS, Cluster, ClusterError, group
 from course_lib.cluster.launcher import Launcher
+from course_lib.commands import course_command
 from tests.cluster.jobs import assert_works, pids
 from tests.support import ROOT, all_end, eventually, python
 
@@ -120,8 +121,9 @@ def test_bad_settings_are_refused(options, message):
 
 def test_cuda_without_a_gpu_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(ValueError, match=r'device is "cuda", but.*Use "cpu"'):
+    with pytest.raises(ValueError, match=r'device is "cuda", but.*Use "cpu"') as caught:
         Cluster(2, "cuda")
+    assert str(caught.value).endswith(course_command("doctor"))
     monkeypatch.setenv("COURSE_DEVICE", "cuda")
     with pytest.raises(ValueError, match='COURSE_DEVICE is "cuda"'):
         Cluster(2)
@@ -151,7 +153,8 @@ def test_ranks_that_cannot_start_say_why_on_every_use(monkeypatch, tmp_path, fau
         for _ in range(2):
             with pytest.raises(
                 ClusterError, match=r"(?s)could not start.*(missing|cannot find).*doctor"
-            ):
+            ) as caught:
                 cluster.run(print)
+            assert str(caught.value).endswith(course_command("doctor"))
     with cluster:
         assert_works(cluster)

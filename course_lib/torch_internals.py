@@ -1,0 +1,157 @@
+"""Every name that the library takes from torch's internals, and what happens if one has gone.
+
+torch may rename these in any release, so they are looked up here and nowhere else. Importing this
+module never fails. A missing name is replaced by public calls where that is possible, and
+otherwise by a stand-in that raises when it is used. `missing()` lists what this torch lacks.
+"""
+
+import importlib
+import inspect
+import operator
+import os
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+__all__ = ["missing"]
+
+_WATCHING = "watching a cluster"
+_TORCH = os.path.dirname(torch.__file__)
+_PROCESS_GROUP = "torch.distributed:ProcessGroup"
+
+# For each name: the feature that uses it, and a function that says whether this torch has it.
+_probes: dict[str, tuple[str, Callable[[], bool]]] = {}
+
+
+def missing() -> list[str]:
+    """The internal names that this torch lacks, each with the feature that uses it."""
+    return [f"{name} (for {use})" for name, (use, found) in _probes.items() if not found()]
+
+
+def missing_for_watching() -> list[str]:
+    """The names that a cluster cannot be watched without, and that this torch lacks."""
+    return [name for name, (use, found) in _probes.items() if use == _WATCHING and not found()]
+
+
+def _find(path: str, parameters: Sequence[str] = ()) -> Any:
+    """The object at "module:attribute", or None if it is gone or lacks one of `parameters`."""
+    try:
+        found = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return None
+    if parameters and not set(parameters) <= inspect.signature(found).parameters.keys():
+        return None
+    return found
+
+
+def _take(path: str, use: str, fallback: Any = None, parameters: Sequence[str] = ()) -> Any:
+    """The object at `path`. If it has gone: the fallback, or else a stand-in that raises."""
+    name = path.replace(":", ".") + (f"({', '.join(parameters)})" if parameters else "")
+    _probes[name] = use, lambda: _find(path, parameters) is not None
+
+    class StandIn:  # a class, so that it can be subclassed as well as called
+        def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+            raise RuntimeError(
+                f"torch {torch.__version__} has no {name}, which the course needs for {use}. "
+                "Update the course, or install the version of torch in its constraints.txt."
+            )
+
+    found = _find(path, parameters)
+    return (fallback or StandIn) if found is None else found
+
+
+def _source(use: str, *parts: str) -> str:
+    """The path of one of torch's own files or folders."""
+    path = os.path.join(_TORCH, *parts)
+    _probes["/".join(("torch", *parts))] = use, lambda: os.path.exists(path)
+    return path
+
+
+def _copy_one_by_one(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+# The optimizers, the memory counter and the exercises.
+
+copy_each = _take("torch:_foreach_copy_", "copying many tensors quickly", _copy_one_by_one)
+call_after_backward = _take(
+    "torch.autograd:Variable._execution_engine.queue_callback",
+    "reducing gradients during backward",
+)
+_version = _take("torch:Tensor._version", "AdaCons")
+# How often a tensor has been changed in place. What we took is a property, or else the stand-in.
+version_of = _version if callable(_version) else operator.attrgetter("_version")
+DispatchMode = _take("torch.utils._python_dispatch:TorchDispatchMode", "counting allocations")
+tree_map_only = _take("torch.utils._pytree:tree_map_only", "checking exercises")
+
+_COMPILER = _source("a quick first step on forked ranks", "_dynamo")
+
+
+def preload_compiler() -> None:
+    """Import what torch's first optimizer would otherwise import, slowly, on every rank."""
+    if os.path.exists(_COMPILER):
+        importlib.import_module("torch._dynamo")
+
+
+# Watching a cluster. If any of these has gone, a cluster warns and runs unwatched.
+
+sequence_number = _take(f"{_PROCESS_GROUP}._get_sequence_number_for_group", _WATCHING)
+unbox_group = _take(f"{_PROCESS_GROUP}.unbox", _WATCHING)
+current_backward_id = _take("torch._C:_current_graph_task_id", _WATCHING)
+dispatch_keys_after = _take("torch._C:_dispatch_keyset_full_after", _WATCHING)
+BACKEND_SELECT = _take("torch._C:DispatchKey.BackendSelect", _WATCHING)
+OPERATORS = {
+    name: _take(f"torch:ops.c10d.{name}_.default", _WATCHING) for name in ("allreduce", "broadcast")
+}
+_take("torch.library:Library.impl", _WATCHING, parameters=["with_keyset"])
+
+# The function of `distributed_c10d` that makes every process group.
+GROUP_MAKER = "_new_process_group_helper"
+_take(
+    f"torch.distributed.distributed_c10d:{GROUP_MAKER}",
+    _WATCHING,
+    parameters=["group_size", "group_rank", "global_ranks_in_group", "backend"],
+)
+
+# The classes whose `wait` blocks.
+WAITABLE = [_take(path, _WATCHING) for path in ("torch.distributed:Work", "torch._C:Future")]
+_take("torch.distributed:Work.wait", _WATCHING)
+_take("torch._C:Future.wait", _WATCHING)
+
+# The methods of `ProcessGroup` that are wrapped, with the names that torch 2.11 has for them.
+METHODS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("allreduce", "broadcast", "reduce", "allgather", "gather", "scatter"), ()),
+    **dict.fromkeys(("reduce_scatter", "alltoall", "barrier", "monitored_barrier"), ()),
+    **dict.fromkeys(("send", "recv", "recv_anysource"), ()),
+    "all_gather_single": ("_allgather_base",),
+    "reduce_scatter_single": ("_reduce_scatter_base",),
+    "all_to_all_single": ("alltoall_base",),
+}
+
+
+def names_of_method(method: str) -> list[str]:
+    """The names under which this torch's `ProcessGroup` has one of `METHODS`."""
+    return [name for name in (method, *METHODS[method]) if _find(f"{_PROCESS_GROUP}.{name}")]
+
+
+def _probe_method(method: str) -> None:
+    name = f"torch.distributed.ProcessGroup.{method}"
+    _probes[name] = _WATCHING, lambda: bool(names_of_method(method))
+
+
+for _method in METHODS:
+    _probe_method(_method)
+
+# The files by which a rank's stack shows that torch is waiting in C++.
+OPERATOR_FILES = (_source(_WATCHING, "_ops.py"), _source(_WATCHING, "_library"))
+C10D_FILE = _source(_WATCHING, "distributed", "distributed_c10d.py")
+FUNCTIONAL_FILE = _source(_WATCHING, "distributed", "_functional_collectives.py")
+BACKWARD_FILE = _source(_WATCHING, "autograd", "graph.py")
+DDP_FILES = (
+    _source(_WATCHING, "nn", "parallel", "distributed.py"),
+    _source(_WATCHING, "distributed", "utils.py"),
+)
