@@ -4,6 +4,7 @@ import inspect
 import io
 import linecache
 import marshal
+import os
 import pickle
 from collections.abc import Mapping
 from types import CodeType, FunctionType
@@ -25,8 +26,9 @@ class _Packer(cloudpickle.Pickler):
         if isinstance(obj, CodeType):
             # A cell is no file. Its lines travel too, so that a rank's traceback can show them.
             entry: Any = linecache.cache.get(obj.co_filename, ())
-            if len(entry) == 4 and entry[1] is None:
-                self.sources[obj.co_filename] = entry
+            if len(entry) == 4 and (entry[1] is None or not os.path.exists(obj.co_filename)):
+                # IPython 7 gives a cell a time, which would make linecache look for its file.
+                self.sources[obj.co_filename] = (entry[0], None, *entry[2:])
             return marshal.loads, (marshal.dumps(obj),)  # cloudpickle would drop the file's name
         if isinstance(obj, Tensor) and obj.is_cuda and not isinstance(obj, Parameter):
             # The receiver may have another GPU, or none. A Parameter's data gets here by itself.

@@ -1,3 +1,4 @@
+import linecache
 import os
 import random
 import sys
@@ -79,6 +80,15 @@ def test_what_cannot_be_pickled_is_named(ranks):
     with pytest.raises(TypeError, match="takes a function"):
         cluster.run("print(1)")
     assert_works(cluster)
+
+
+@pytest.mark.parametrize("name", ["<ipython-input-3-5f2a>", "/nowhere/ipykernel_7/512.py"])
+def test_a_cell_as_ipython_7_stores_it_shows_in_a_traceback(ranks, monkeypatch, name):
+    source, cell = "def job():\n    return [][1]\n", {}
+    monkeypatch.setitem(linecache.cache, name, (len(source), 1e9, source.splitlines(True), name))
+    exec(compile(source, name, "exec"), cell)
+    with pytest.raises(RankError, match=r"return \[\]\[1\]"):
+        ranks(2).run(cell["job"])
 
 
 def test_200_megabytes_travel_both_ways(ranks):
