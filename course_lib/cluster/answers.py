@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 
-from course_lib.cluster import stacks
+from course_lib.cluster import scheduler, stacks
 from course_lib.cluster.status import Seen, State, Status
 from course_lib.cluster.timeline import Block, Log
 from course_lib.cluster.watch import KEPT, Entry, Watch
@@ -12,9 +12,10 @@ from course_lib.cluster.watch import KEPT, Entry, Watch
 __all__: list[str] = []
 
 
-def status(watch: Watch, about: int | None = None) -> Status:
+def status(watch: Watch, about: int | tuple[int, int] | None = None) -> Status:
     """Where this rank is now. It waits only if every thread that could make a call waits."""
     waits, places = _read_stacks(watch)
+    tallies = watch.tallies() if watch.begun else {}  # or they are still the last call's
     entries = list(watch.entries)
     call = watch.broken or (entries[-1] if entries else None)
     state: State = "running" if waits else "finished"
@@ -31,11 +32,12 @@ def status(watch: Watch, about: int | None = None) -> Status:
         _seen(watch, call),
         inside,
         watch.broken is not None,
-        watch.tallies(),
+        tallies,
         watch.progress,
         time.process_time() - time.thread_time(),  # less the time that answering takes
         _seen(watch, watch.clash),
-        _seen(watch, next((e for e in entries if e.key == about), None) if about else None),
+        _seen(watch, next((e for e in entries if about in (e.key, (e.group, e.number))), None)),
+        {} if state == "running" else scheduler.read(),
     )
 
 

@@ -7,11 +7,13 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from course_lib.cluster import board, diagnosis, output, stacks
+from course_lib.cluster import board, diagnosis, disk, output, stacks
+from course_lib.cluster.counting import CountingLookout
 from course_lib.cluster.errors import (
     ClusterError,
     Interrupted,
     RankError,
+    Stalled,
     describe_exit,
     name_ranks,
 )
@@ -42,28 +44,39 @@ def call(team: Team, packed_by_rank: Sequence[bytes], can_abort: bool, timed: bo
     with suppress(OSError):  # it may have been deleted
         directory = os.getcwd()
     printer = output.follow(team.folder, team.world_size)
-    lookout = Lookout(team)
+    lookout = CountingLookout(team) if team.plan.counts_only else Lookout(team)
     replies: Replies = {}
     sent = False
-    all_busy_at = time.monotonic()
+    all_busy_at = sent_at = time.monotonic()
 
-    def tick() -> None:
+    def tell(note: str) -> None:
         nonlocal all_busy_at
-        if team.watched:
-            lookout.look()
-            note = diagnosis.who_is_slow(lookout.statuses)
-        else:
-            note = _who_is_busy(team, replies)
         if not note:
             all_busy_at = time.monotonic()
         printer.update(note if time.monotonic() > all_busy_at + _PATIENCE_SECONDS else "")
+
+    def on_stall(rank: int) -> None:
+        tell(f"Waiting for rank {rank} to read what was sent. Is it paused?")
+
+    def tick() -> None:
+        if unread := sorted(team.unread):  # a small call fits in the buffer of a stopped rank
+            if time.monotonic() > sent_at + team.plan.timeout:
+                raise Stalled(unread, team.plan.timeout)
+            return on_stall(unread[0])
+        if team.plan.watch:
+            lookout.look()
+        if team.plan.watch and isinstance(lookout, Lookout):
+            tell(diagnosis.who_is_slow(lookout.statuses, team.world_size))
+        else:
+            tell(_who_is_busy(team, replies))
 
     def has_gone_wrong(replies: Replies) -> bool:
         return any_failed(replies) or lookout.verdict is not None
 
     try:
-        team.send(Call(packed, directory, list(sys.path), timed) for packed in packed_by_rank)
-        sent = True
+        calls = (Call(packed, directory, list(sys.path), timed) for packed in packed_by_rank)
+        team.send(calls, team.plan.timeout, on_stall)
+        sent, sent_at = True, time.monotonic()
         team.collect(replies, math.inf, has_gone_wrong, tick)
         if any_failed(replies):
             team.collect(replies, _GRACE_SECONDS, _any_died, lambda: printer.update(""))
@@ -79,20 +92,32 @@ def call(team: Team, packed_by_rank: Sequence[bytes], can_abort: bool, timed: bo
             outcome = _recover(team, replies, sent and can_abort, printer)
         where = f"This is where the ranks were.\n\n{table}\n\n" if table else ""
         raise Interrupted(where + outcome) from None
+    except Stalled as stalled:
+        try:
+            printer.finish()
+        finally:
+            team.stop()
+        raise RankError(f"{stalled} {_LOST}", stalled.rank) from None
     except BaseException:
         team.stop()
         raise
 
-    if _any_died(replies):
-        raise _report_death(team, replies, table, printer)
     team.in_group = all(reply and reply.in_group for reply in replies.values())
-    if any_failed(replies):
-        raise _report_failure(team, replies, table, can_abort, printer)
-    if verdict := lookout.verdict:
+    verdict = lookout.verdict
+    if not verdict and not any_failed(replies):
+        printer.finish()
+        return [reply.packed for _, reply in sorted(replies.items()) if reply]
+    full_disk = disk.check(team.folder.parent)  # now, since the ranks' output is about to be freed
+    if _any_died(replies):
+        error = _report_death(team, replies, table, printer)
+    elif any_failed(replies):
+        error = _report_failure(team, replies, table, can_abort, printer)
+    elif verdict:
         outcome = _recover(team, replies, can_abort, printer)
-        raise verdict.error(f"{verdict.text}\n\n{outcome}", verdict.rank)
-    printer.finish()
-    return [reply.packed for _, reply in sorted(replies.items()) if reply]
+        error = verdict.error(f"{verdict.text}\n\n{outcome}", verdict.rank)
+    if full_disk:
+        error.add_note(f"\n{full_disk}")
+    raise error
 
 
 def _report_failure(
@@ -106,6 +131,8 @@ def _report_failure(
     if len(alike) > 1:
         message += f" This is rank {alike[0]}'s."
     message += f"\n\n{failures[alike[0]].text}"
+    if advice := failures[alike[0]].advice:
+        message += f"\n\n{advice}"
     for rank in sorted(failures.keys() - alike):
         message += f"\n\nRank {rank} raised another: {failures[rank].text.splitlines()[-1]}"
     if len(alike) < team.world_size:
@@ -139,8 +166,9 @@ def _recover(team: Team, replies: Replies, can_abort: bool, printer: output.Prin
     outcome = _LOST
     try:
         if can_abort:
-            team.send([Abort()] * team.world_size)
-            team.collect(replies, _ABORT_SECONDS, until=_any_died)
+            with suppress(Stalled):
+                team.send([Abort()] * team.world_size, _ABORT_SECONDS)
+                team.collect(replies, _ABORT_SECONDS, until=_any_died)
         printer.finish()
         if len(replies) == team.world_size and not _any_died(replies):
             with suppress(ClusterError):

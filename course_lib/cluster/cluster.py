@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from course_lib.cluster import calls, output, timeline, variables
-from course_lib.cluster.errors import ClusterError
+from course_lib.cluster import advice, calls, disk, output, timeline, variables
+from course_lib.cluster.errors import ClusterError, RankError
 from course_lib.cluster.messages import SendLog
 from course_lib.cluster.packing import pack, unpack
 from course_lib.cluster.plan import MAX_RANKS, make_plan
@@ -38,12 +40,15 @@ class Cluster:
 
     Args:
         device: "cpu" or "cuda"; None means $COURSE_DEVICE, or else "cpu". With "cuda" the backend
-            is NCCL if there is a GPU for each rank; otherwise ranks share the GPUs through gloo.
-        timeout: seconds that a rank may wait inside one collective before it raises.
+            is NCCL if there is a GPU for each rank; otherwise ranks share the GPUs through gloo,
+            unless $COURSE_BACKEND is "nccl". CPU ranks do not see the GPUs, unless you have set
+            $CUDA_VISIBLE_DEVICES.
+        timeout: seconds that a rank may wait inside one collective, or leave a call unread.
         start_method: "fork" (from a clean helper process) or "spawn". None means "fork" for CPU
             ranks on Linux, and "spawn" everywhere else.
         watch: whether to follow the ranks' collectives, so as to raise `DeadlockError` or
-            `MismatchError` in place of a hang, and to record `timeline()`. It needs gloo.
+            `MismatchError` in place of a hang, and to record `timeline()`. On NCCL it finds only
+            a collective that some ranks have skipped, and records no timeline.
     """
 
     def __init__(
@@ -59,6 +64,7 @@ class Cluster:
         self._lock = threading.RLock()
         self._closed_because: str | None = None
         self._team: Team | None = None
+        self._earlier_names: set[str] = set()  # of the variables that earlier ranks had
         self._stop_team: Callable[[], object] = lambda: None
         _open_clusters[:] = [*(ref for ref in _open_clusters if ref()), weakref.ref(self)]
         try:
@@ -122,7 +128,7 @@ class Cluster:
 
     def timeline(self) -> Timeline:
         """Where each rank's time went in the last `run` or `%%ranks` cell."""
-        if not self._plan.watch:
+        if not self._plan.watch or self._plan.counts_only:
             raise ClusterError(
                 "Only a cluster that is watched (watch=True), on gloo, records a timeline."
             )
@@ -163,25 +169,40 @@ class Cluster:
     def _call(self, packed_by_rank: list[bytes], timed: bool = False) -> list[Any]:
         with self._lock:
             can_abort = self.backend == "gloo"  # a rank that waits inside NCCL can only be killed
-            results = calls.call(self._ready_team(), packed_by_rank, can_abort, timed)
+            try:
+                results = calls.call(self._ready_team(), packed_by_rank, can_abort, timed)
+            except RankError as error:
+                name = error._failure.undefined_name if error._failure else None
+                if name and self._has_lost(name):
+                    error.add_note(f"\n{advice.for_lost_variable(name)}")
+                raise
         return [unpack(packed) for packed in results]
+
+    @property
+    def _names(self) -> set[str]:
+        """The variables that the latest ranks have had."""
+        return set(self._team.names) if self._team else set()
+
+    def _has_lost(self, name: str) -> bool:
+        return name in self._earlier_names and name not in self._names
 
     def _launch(self) -> Team:
         self._stop_team()
+        self._earlier_names |= self._names
         if not dist.is_available():
             raise ClusterError(f"torch {torch.__version__} was built without torch.distributed.")
         try:
             self._team = Team(self._plan)
         except OSError as error:
-            raise ClusterError(f"{type(error).__name__}: {error}") from error
+            full_disk = disk.explain(error, Path(tempfile.tempdir or ""))
+            raise ClusterError(f"{type(error).__name__}: {error}\n{full_disk}".strip()) from error
         self._stop_team = weakref.finalize(self, self._team.stop)
         return self._team
 
     def _ready_team(self) -> Team:
         if self.closed:
             raise ClusterError(
-                f"This cluster has no ranks: {self._closed_because}. "
-                f"Start new ones with Cluster({self.world_size})."
+                f"This cluster has no ranks: {self._closed_because}. {advice.START_AGAIN}"
             )
         try:
             team = self._team if self._team and not self._team.stopped else self._launch()
@@ -194,9 +215,11 @@ class Cluster:
                     raise
                 output.discard(team.folder, team.world_size)  # the backend's greetings
         except ClusterError as error:
+            started = self._team if self._team and not self._team.stopped else None
+            reason = f"{error}\n{disk.check(started.folder.parent) if started else ''}".strip()
             self._stop_team()
             raise ClusterError(
-                f"The ranks could not start: {error}\n\nSimulated code does not need them. "
+                f"The ranks could not start: {reason}\n\nSimulated code does not need them. "
                 f"To check this machine, run: {course_command('doctor')}"
             ) from None
         return team
@@ -206,6 +229,10 @@ def current_cluster() -> Cluster | None:
     """The newest cluster that is still open."""
     clusters = (ref() for ref in reversed(_open_clusters))
     return next((cluster for cluster in clusters if cluster and not cluster.closed), None)
+
+
+def has_made_a_cluster() -> bool:
+    return bool(_open_clusters)  # the newest is always listed, even when it has been closed
 
 
 def _refuse_unnamed(method: str, unnamed: Sequence[object]) -> None:

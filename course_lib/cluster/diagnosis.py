@@ -28,6 +28,7 @@ _BLOCKING = (
     "send and recv each block until the other rank calls its partner. Let one side go first, or "
     "start both with isend and irecv before waiting for either."
 )
+_SILENT = "stopped, or busy in code that holds Python's lock"
 _ORDER = "Collectives pair up by their order alone, so every rank must call them in the same order."
 # What ranks can differ in, in the order in which it is worth hearing.
 _DIFFERENCES: list[Difference] = [
@@ -96,9 +97,9 @@ def mismatch(statuses: Statuses, world_size: int) -> Diagnosis:
     return Diagnosis(MismatchError, odd, text)
 
 
-def deadlock(statuses: Statuses) -> Diagnosis:
-    """Every rank waits or has finished, and nothing moves."""
-    waits, world_size = awaited(statuses), len(statuses)
+def deadlock(statuses: Statuses, world_size: int) -> Diagnosis:
+    """Some ranks wait, and those that they wait for will never come."""
+    waits = awaited(statuses)
     table = whereabouts(statuses, world_size)
     finished = {rank for rank, status in statuses.items() if status.state == "finished"}
     for rank, others in waits.items():  # one that receives from anyone hopes for those still there
@@ -142,8 +143,7 @@ def behind(tallies: Mapping[int, Mapping[int, Tally]]) -> list[int]:
     for own in tallies.values():
         for group, tally in own.items():
             for rank in tally.members:
-                other = tallies[rank].get(group, tally)
-                if other.seen < tally.seen and other.total < tally.total:
+                if tallies[rank].get(group, tally).is_behind(tally):
                     ranks.add(rank)
     return sorted(ranks)
 
@@ -175,8 +175,10 @@ def awaited(statuses: Statuses) -> dict[int, tuple[int, ...]]:
     return waits
 
 
-def who_is_slow(statuses: Statuses) -> str:
-    """A line for the user while ranks wait for one that is still running."""
+def who_is_slow(statuses: Statuses, world_size: int) -> str:
+    """A line for the user while ranks wait for one that is still running, or does not answer."""
+    if silent := [rank for rank in range(world_size) if rank not in statuses]:
+        return f"No answer from {_ranks(silent)}: {_SILENT}."
     waits = awaited(statuses)
     slow = [
         rank
@@ -204,7 +206,7 @@ def whereabouts(statuses: Statuses, world_size: int, known: Mapping[int, Row] = 
 
 def _row(status: Status | None, world_size: int) -> Row:
     if status is None:
-        return "did not answer: stopped, or busy in code that holds Python's lock", ()
+        return f"did not answer: {_SILENT}", ()
     call = status.clash or status.call
     if status.clash or (call and status.state != "running" and status.broke_off):
         assert call is not None

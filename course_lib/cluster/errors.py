@@ -9,7 +9,7 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
-from course_lib.cluster import stacks
+from course_lib.cluster import advice, stacks
 
 __all__ = ["ClusterError", "DeadlockError", "MismatchError", "RankError"]
 
@@ -47,6 +47,17 @@ class MismatchError(RankError):
     """The ranks made calls that do not fit together. The message shows each rank's."""
 
 
+class Stalled(ClusterError):
+    """Ranks have not read what the driver sent them. The user sees this as a `RankError`."""
+
+    def __init__(self, ranks: list[int], seconds: float) -> None:
+        super().__init__(
+            f"{name_ranks(ranks)} did not read what was sent for {seconds:g} s. Was it paused, by "
+            "a debugger or by SIGSTOP, or is the machine out of memory?"
+        )
+        self.rank = ranks[0]
+
+
 class Interrupted(KeyboardInterrupt):
     """An interrupt that arrived while the driver waited for its ranks."""
 
@@ -63,6 +74,7 @@ class Failure:
     undefined_name: str | None
     site: stacks.Site  # the learner's own lines
     in_backend: bool  # gloo raised it, and closes its connections when it does
+    advice: str
 
     @classmethod
     def of(cls, error: BaseException) -> Failure:
@@ -80,6 +92,7 @@ class Failure:
             undefined_name=error.name if isinstance(error, NameError) else None,
             site=stacks.site_of_traceback(places),
             in_backend=isinstance(error, RuntimeError) and bool(_GLOO.search(str(error))),
+            advice=advice.for_exception(error),
         )
 
 

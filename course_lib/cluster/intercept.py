@@ -2,8 +2,8 @@
 
 Every function of `torch.distributed` ends in a method of `ProcessGroup`, and blocks in `Work.wait`.
 Wrapping those covers a call however it was imported. DDP makes its all-reduces and broadcasts from
-C++, so those are caught in torch's dispatcher. Any other call from C++ is only counted, by gloo.
-All of this happens on ranks alone, and never in the driver.
+C++, so those are caught in torch's dispatcher. Any other call from C++ is only counted, by the
+backend. All of this happens on ranks alone, and never in the driver.
 """
 
 import functools
@@ -34,7 +34,7 @@ _libraries: list[torch.library.Library] = []  # a kernel lasts as long as its li
 
 
 def install(watch: Watch, world_size: int, sockets: set[tuple[int, int]]) -> None:
-    """Watch every gloo group that is made from now on, and add its sockets to `sockets`."""
+    """Watch every gloo or NCCL group made from now on, and add its sockets to `sockets`."""
 
     def wrap(owner: Any, name: str, wrapper: Function, *settings: Any) -> None:
         original = getattr(owner, name)
@@ -153,7 +153,7 @@ def _new_group(
         sockets.update(process_groups.open_sockets() - before)
         place = (dist.get_rank(), dist.get_world_size()) if members else (rank, size)
         is_ours = place == (watch.rank, world_size)  # and not in a world that the user numbered
-        if is_ours and backend == "gloo" and isinstance(made[0], dist.ProcessGroup):
+        if is_ours and backend in ("gloo", "nccl") and isinstance(made[0], dist.ProcessGroup):
             watch.add_group(made[0], members or range(size))
         return made
 

@@ -4,6 +4,9 @@ It imports torch once, so on Linux a rank costs only a fork. The driver itself i
 (autograd's threads and CUDA do not survive that), and its main module is never imported again
 (so a script needs no main guard). When the driver ends, however it ends, the launcher's stdin
 closes, and it kills every rank.
+
+It reports on the ranks through a pipe, and writes no file. So a full disk cannot end it, which
+would end every cluster, and the driver never reads a report that is being replaced.
 """
 
 from __future__ import annotations
@@ -17,22 +20,30 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 from course_lib import torch_internals
 from course_lib.cluster import rank
-from course_lib.cluster.plan import Plan, exit_codes_file
+from course_lib.cluster.plan import Plan
 
 __all__: list[str] = []
 
 _ENTRY = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as me; me.serve()"
 
 
+class Report(NamedTuple):
+    """The launcher's answer to a command."""
+
+    exit_codes: list[int | None]  # by rank; None for one that is alive
+    error: str = ""  # why the ranks could not all be started
+
+
 class Launcher:
-    """The driver's handle on the launcher. Commands go one way, so none can be half-answered."""
+    """The driver's handle on the launcher. A thread reads the reports, so no interrupt cuts one."""
 
     _shared: Launcher | None = None
 
@@ -47,7 +58,7 @@ class Launcher:
         self._process = subprocess.Popen(
             [sys.executable, "-c", _ENTRY, *map(str, sys.path)],
             stdin=subprocess.PIPE,
-            stdout=self._log,
+            stdout=subprocess.PIPE,
             stderr=self._log,
             bufsize=0,
             env={**os.environ, "OMP_NUM_THREADS": "1"},
@@ -56,6 +67,9 @@ class Launcher:
         assert self._process.stdin is not None
         self._commands = self._process.stdin
         self._owner = os.getpid()
+        self.reports: dict[Path, Report] = {}  # the latest for each cluster, by its folder
+        self._reader = threading.Thread(target=self._read, args=[self._process.stdout], daemon=True)
+        self._reader.start()
         atexit.register(self._quit)
         if hasattr(os, "register_at_fork"):  # a forked DataLoader worker must not hold stdin open
             os.register_at_fork(after_in_child=self._commands.close)
@@ -63,6 +77,11 @@ class Launcher:
     @property
     def alive(self) -> bool:
         return self._owner == os.getpid() and self._process.poll() is None
+
+    @property
+    def can_report(self) -> bool:
+        """Garbage collection can stop a cluster on any thread, even the one that reads reports."""
+        return self.alive and threading.current_thread() is not self._reader
 
     def tell(self, command: str, folder: Path) -> None:
         """Say "start", "report" or "stop" for the cluster in `folder`."""
@@ -72,6 +91,13 @@ class Launcher:
     def log(self) -> str:
         self._log.seek(0)
         return self._log.read()[-4000:].decode(errors="replace").strip()
+
+    def _read(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            for line in pipe:
+                with suppress(ValueError, TypeError):  # something that an import printed
+                    name, codes, error = json.loads(line)
+                    self.reports[Path(name)] = Report(codes, error)
 
     def _quit(self) -> None:
         self._commands.close()
@@ -84,17 +110,23 @@ class Launcher:
 def serve() -> None:
     """The launcher's own main loop."""
     clusters: dict[Path, list[BaseProcess]] = {}
+    errors: dict[Path, str] = {}
+    pipe = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever else is printed goes to the log
     try:
         for line in sys.stdin:
             command, name = json.loads(line)
             folder = Path(name)
-            with suppress(FileNotFoundError):  # the driver has given up on this cluster
-                if command == "start":
+            if command == "start":
+                try:
                     _start(folder, clusters.setdefault(folder, []))
-                elif command == "report":
-                    _report(folder, [process.exitcode for process in clusters.get(folder, [])])
-                else:
-                    _report(folder, _kill(clusters.pop(folder, [])))
+                except OSError as error:  # one cluster's trouble must not end the others
+                    errors[folder] = f"{type(error).__name__}: {error}"
+            elif command == "report":
+                codes = [process.exitcode for process in clusters.get(folder, [])]
+                _report(pipe, name, Report(codes, errors.get(folder, "")))
+            else:
+                _report(pipe, name, Report(_kill(clusters.pop(folder, [])), errors.pop(folder, "")))
     finally:
         for folder, processes in clusters.items():
             _kill(processes)
@@ -125,7 +157,7 @@ def _kill(processes: list[BaseProcess]) -> list[int | None]:
     return [process.exitcode for process in processes]
 
 
-def _report(folder: Path, codes: list[int | None]) -> None:
-    draft = folder / "draft.json"
-    draft.write_text(json.dumps(codes))
-    draft.replace(exit_codes_file(folder))
+def _report(pipe: IO[bytes], name: str, report: Report) -> None:
+    with suppress(OSError):  # the driver has gone, and stdin is about to say so
+        pipe.write(b"\n" + json.dumps([name, *report]).encode() + b"\n")
+        pipe.flush()

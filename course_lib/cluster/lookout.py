@@ -2,8 +2,9 @@
 
 import time
 from collections import deque
+from collections.abc import Sequence
 
-from course_lib.cluster import diagnosis
+from course_lib.cluster import diagnosis, scheduler
 from course_lib.cluster.diagnosis import Diagnosis, Statuses
 from course_lib.cluster.messages import Inspect
 from course_lib.cluster.team import Team
@@ -14,7 +15,7 @@ _ANSWER_SECONDS = 0.2
 _REST_SECONDS = 0.7  # after a look that found a rank at work, since each look costs it time
 # How long nothing may move: if each rank waits for a call that was not made, and if we cannot tell.
 _EXPLAINED_SECONDS, _UNEXPLAINED_SECONDS = 0.5, 4.0
-_IDLE_SHARE = 0.05  # of one core; gloo's threads wake now and then even with nothing to do
+_CROWDED_SHARE = 0.5  # of one core, used by all ranks together: they are taking turns on it
 _LATECOMER_SECONDS = 5.0  # for the other ranks to reach a call that two ranks disagree on
 
 
@@ -43,7 +44,7 @@ class Lookout:
             if asked == first.key and self._all_have_arrived(first.ranks, self._clash_seen_at):
                 self.verdict = diagnosis.mismatch(self.statuses, self.team.world_size)
         elif self._is_stuck():
-            self.verdict = diagnosis.deadlock(self.statuses)
+            self.verdict = diagnosis.deadlock(self.statuses, self.team.world_size)
         elif not self._still:
             self._resting_until = time.monotonic() + _REST_SECONDS
 
@@ -64,11 +65,21 @@ class Lookout:
         self._still.append((now, statuses))
         explained = all(diagnosis.awaited(statuses).values())
         patience = _EXPLAINED_SECONDS if explained else _UNEXPLAINED_SECONDS
-        for then, before in reversed(self._still):
-            if now - then >= patience:  # a transfer, or a kernel in backward, takes the processor
-                used = max(statuses[r].cpu_seconds - before[r].cpu_seconds for r in statuses)
-                return used < _IDLE_SHARE * (now - then)
+        looks = []
+        for then, earlier in reversed(self._still):
+            looks.append(earlier)
+            if now - then >= patience:
+                return not _has_work(looks[::-1], now - then)
         return False
+
+
+def _has_work(looks: Sequence[Statuses], seconds: float) -> bool:
+    """A rank that seems to wait may be in a transfer, or in a kernel of its backward pass."""
+    first, last = looks[0], looks[-1]
+    shares = [(last[rank].cpu_seconds - first[rank].cpu_seconds) / seconds for rank in last]
+    if max(shares) >= scheduler.IDLE_SHARE or sum(shares) >= _CROWDED_SHARE:
+        return True
+    return any(scheduler.has_work([look[r].threads for look in looks], seconds) for r in last)
 
 
 def _position(statuses: Statuses) -> object:

@@ -3,8 +3,8 @@
 import itertools
 from typing import Any
 
-from course_lib.cluster import variables
-from course_lib.cluster.cluster import Cluster, current_cluster
+from course_lib.cluster import advice, variables
+from course_lib.cluster.cluster import Cluster, current_cluster, has_made_a_cluster
 from course_lib.cluster.errors import ClusterError, RankError
 
 __all__: list[str] = []
@@ -15,7 +15,17 @@ def register(shell: Any) -> None:
     if shell.find_cell_magic("ranks") is None:
         magic = _RanksMagic(shell)
         shell.register_magic_function(magic.ranks, magic_kind="cell", magic_name="ranks")
+        # Below a cell's first line, IPython reads `%%ranks` as the line magic "%ranks".
+        shell.register_magic_function(_misplaced, magic_kind="line", magic_name="%ranks")
         shell.events.register("post_run_cell", magic.close_replaced_clusters)
+
+
+def _misplaced(line: str) -> None:
+    """`%%ranks` works only as the first line of a cell."""
+    raise ClusterError(
+        "%%ranks must be the first line of its cell, so nothing was run on the ranks. Move the "
+        "comment or code that is above it to below it."
+    )
 
 
 class _RanksMagic:
@@ -40,13 +50,9 @@ class _RanksMagic:
             cluster.run(variables.run_cell, "\n" + cell, filename)  # line 1 was the magic itself
         except RankError as error:
             name = error._failure.undefined_name if error._failure else None
-            if name and name in self.shell.user_ns:
-                error.add_note(
-                    f"\n`{name}` exists in the notebook, but ranks are other processes. Import or "
-                    f"define it in a %%ranks cell, or send it with cluster.push({name}={name})."
-                )
-            elif name:
-                error.add_note("\nIf these are new ranks, run the earlier %%ranks cells again.")
+            if name and not cluster._has_lost(name):  # the cluster explains those itself
+                known = cluster._names, self.shell.user_ns, cluster.world_size
+                error.add_note(f"\n{advice.for_unknown_variable(name, *known)}")
             if "--catch" not in words:
                 raise
             print(*error._render_traceback_(), sep="\n")
@@ -64,6 +70,7 @@ class _RanksMagic:
         for name, earlier in self.named.items():
             if name in named and earlier not in named.values():
                 earlier._close(f"a new `{name}` replaced it")
+                named[name]._earlier_names |= earlier._earlier_names | earlier._names
         self.named = named
 
     def _choose_cluster(self, name: str) -> Cluster:
@@ -74,4 +81,11 @@ class _RanksMagic:
             raise ClusterError(
                 f"Only a Cluster's name and --catch may follow %%ranks, and {name!r} is neither."
             )
-        raise ClusterError("%%ranks needs ranks to run on. First run: cluster = Cluster(4)")
+        if has_made_a_cluster():
+            raise ClusterError(
+                f"%%ranks has no ranks to run on: the cluster was closed. {advice.START_AGAIN}"
+            )
+        raise ClusterError(
+            "%%ranks needs ranks to run on, and no cluster has been made since this kernel "
+            "started. Run the notebook from the top, or make one: cluster = Cluster(4)"
+        )

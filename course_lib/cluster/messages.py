@@ -3,6 +3,8 @@
 import pickle
 import socket
 import struct
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,15 +36,20 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Received:
+    """A rank's word that a `Call` has reached it, which a rank that is stopped never gives."""
+
+
+@dataclass(frozen=True)
 class Abort:
     """Give up the running call, even from inside a collective."""
 
 
 @dataclass(frozen=True)
 class Inspect:
-    """Answer at once with a `Status`, even during a call. `about` is the key of one collective."""
+    """Answer at once with a `Status`, even during a call."""
 
-    about: int | None = None
+    about: int | tuple[int, int] | None = None  # one call: its key, or its group and its number
 
 
 @dataclass(frozen=True)
@@ -66,26 +73,43 @@ class Reply:
     in_group: bool = True  # False once the user's code has destroyed the process group
     old_group_in_use: bool = False  # after a Join: the user's objects still need the earlier one
     tallies: dict[int, Tally] = field(default_factory=dict)  # after a Call
+    new_names: frozenset[str] = frozenset()  # of variables that no earlier reply has listed
 
 
-def send(connection: socket.socket, message: object) -> None:
+def send(
+    connection: socket.socket,
+    message: object,
+    on_stall: Callable[[float], None] = lambda seconds: None,
+) -> None:
+    """Each time that the socket times out, `on_stall` gets the seconds since a byte last left."""
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     header = _LENGTH.pack(len(data))
     # A small message goes in one piece, which an interrupt cannot cut. A large one is not copied.
     for piece in (header + data,) if len(data) < 4096 else (header, data):
-        connection.sendall(piece)
+        rest, moved = memoryview(piece), time.monotonic()
+        while rest:
+            try:
+                rest, moved = rest[connection.send(rest) :], time.monotonic()
+            except TimeoutError:
+                on_stall(time.monotonic() - moved)
 
 
 def receive(connection: socket.socket) -> Any:
-    (length,) = _LENGTH.unpack(read_exactly(connection, _LENGTH.size))
-    return pickle.loads(read_exactly(connection, length))
+    """The next message, however long it takes. The socket's timeout is only for `send`."""
+    (length,) = _LENGTH.unpack(read_exactly(connection, _LENGTH.size, patiently=True))
+    return pickle.loads(read_exactly(connection, length, patiently=True))
 
 
-def read_exactly(connection: socket.socket, length: int) -> bytearray:
+def read_exactly(connection: socket.socket, length: int, patiently: bool = False) -> bytearray:
     data = bytearray(length)
     rest = memoryview(data)
     while rest:
-        count = connection.recv_into(rest)
+        try:
+            count = connection.recv_into(rest)
+        except TimeoutError:
+            if patiently:
+                continue
+            raise
         if count == 0:
             raise ConnectionError("The other end has gone.")
         rest = rest[count:]

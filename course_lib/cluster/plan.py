@@ -29,6 +29,9 @@ class Plan:
     timeout: float
     start_method: str
     watch: bool
+    # NCCL's calls return before they have run, so a rank is not blocked where it seems to be. It
+    # also accepts some calls that gloo does not. So its calls are counted, and not compared.
+    counts_only: bool = False
     port: int = 0
     secret: str = ""
     environment: dict[str, str] | None = None
@@ -61,8 +64,7 @@ def make_plan(
     if start_method not in (None, *methods):
         raise ValueError(f"start_method must be one of {methods} here, not {start_method!r}.")
     backend = group.choose_backend(name, world_size)
-    # NCCL's calls return before they have run, so a rank is not blocked where it seems to be.
-    watched = bool(watch) and backend == "gloo"
+    watched = bool(watch)
     if watched and dist.is_available() and (lacking := torch_internals.missing_for_watching()):
         watched = False
         warnings.warn(
@@ -71,14 +73,10 @@ def make_plan(
             RuntimeWarning,
             stacklevel=3,
         )
-    return Plan(world_size, name, backend, timeout, start_method or methods[0], watched)
+    method = start_method or methods[0]
+    return Plan(world_size, name, backend, timeout, method, watched, counts_only=backend == "nccl")
 
 
 def output_file(folder: Path, rank: int, stream: str) -> Path:
     """Where a rank's stdout or stderr goes. A file, unlike a pipe, never makes its writer wait."""
     return folder / f"{stream}.{rank}"
-
-
-def exit_codes_file(folder: Path) -> Path:
-    """Where the launcher reports each rank's exit code, as a JSON list with null for a live one."""
-    return folder / "exit_codes.json"

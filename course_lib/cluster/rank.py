@@ -19,7 +19,7 @@ import torch.distributed as dist
 from course_lib.cluster import answers, group, intercept, messages, variables
 from course_lib.cluster.board import Board
 from course_lib.cluster.errors import Failure
-from course_lib.cluster.messages import Abort, Answer, Call, Inspect, Join, Reply, SendLog
+from course_lib.cluster.messages import Abort, Answer, Call, Inspect, Join, Received, Reply, SendLog
 from course_lib.cluster.packing import pack, unpack
 from course_lib.cluster.plan import STREAMS, Plan, output_file
 from course_lib.cluster.watch import Watch
@@ -75,7 +75,7 @@ class _Rank:
         self.interruptible = False
         self.aborted = False
         self.sending = threading.Lock()
-        self.watch = Watch(number, Board(folder, number, plan.world_size))
+        self.watch = Watch(number, Board(folder, number, plan.world_size), not plan.counts_only)
         if plan.watch:
             intercept.install(self.watch, plan.world_size, self.group_sockets)
 
@@ -91,10 +91,12 @@ class _Rank:
             for stream in (sys.stdout, sys.stderr):
                 with suppress(ValueError, OSError):
                     stream.flush()
-            self._send(replace(reply, tallies=self.watch.tallies()))
+            self._send(
+                replace(reply, tallies=self.watch.tallies(), new_names=variables.new_names())
+            )
             del message, reply  # either may be hundreds of megabytes
 
-    def _send(self, message: Reply | Answer) -> None:
+    def _send(self, message: Reply | Answer | Received) -> None:
         with self.sending:
             messages.send(self.connection, message)
 
@@ -152,7 +154,8 @@ class _Rank:
             self._abort()
         else:
             if isinstance(message, Call):
-                self.watch.running = True  # from now, or it would seem to have finished already
+                self.watch.expect()
+                self._send(Received())
             self.inbox.put(message)
 
     def _abort(self) -> None:

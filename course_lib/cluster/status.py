@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from course_lib.cluster.scheduler import Threads
 from course_lib.cluster.signatures import Signature
 from course_lib.cluster.stacks import Site
 
@@ -30,7 +31,11 @@ class Tally(NamedTuple):
 
     members: tuple[int, ...]
     seen: int
-    total: int  # by gloo's own count, which includes any that we cannot see
+    total: int  # by the backend's own count, which includes any that we cannot see
+
+    def is_behind(self, other: "Tally") -> bool:
+        """Both counts must agree, since a call that we see may pair with one that we do not."""
+        return self.seen < other.seen and self.total < other.total
 
 
 @dataclass(frozen=True)
@@ -45,3 +50,4 @@ class Status:
     cpu_seconds: float = 0.0
     clash: Seen | None = None  # a call that it holds back, because another rank's differs
     asked: Seen | None = None  # its own part in the call that the driver asked about
+    threads: Threads = field(default_factory=dict)  # unless it is running

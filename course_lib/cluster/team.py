@@ -1,7 +1,6 @@
 """The driver's end of one set of rank processes: starting them, talking to them, stopping them."""
 
 import hmac
-import json
 import os
 import queue
 import secrets
@@ -11,22 +10,24 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from course_lib.cluster import board, messages
-from course_lib.cluster.errors import ClusterError, describe_exit
-from course_lib.cluster.launcher import Launcher
-from course_lib.cluster.messages import Answer, Join, Reply
-from course_lib.cluster.plan import STREAMS, Plan, exit_codes_file, output_file
+from course_lib.cluster.errors import ClusterError, Stalled, describe_exit
+from course_lib.cluster.launcher import Launcher, Report
+from course_lib.cluster.messages import Answer, Call, Join, Received, Reply
+from course_lib.cluster.plan import STREAMS, Plan, output_file
 
 __all__: list[str] = []
 
 _START_SECONDS = 300.0  # generous: a first import of torch from a slow disk, on every rank
 _STOP_SECONDS = 30.0
 _TICK_SECONDS = 0.2
+_STALL_SECONDS = 0.5  # how often a send that makes no headway looks at the clock
 
 Replies = dict[int, Reply | None]  # by rank, in order of arrival; None from a rank that has died
 
@@ -39,7 +40,9 @@ class Team:
 
     def __init__(self, plan: Plan) -> None:
         self.world_size = plan.world_size
-        self.watched = plan.watch
+        self.plan = plan
+        self.names: set[str] = set()  # of the variables that any of these ranks has had
+        self.unread: set[int] = set()  # ranks that have not yet read the latest call
         self.in_group = False
         self.stopped = False
         self._launcher = Launcher.shared()
@@ -52,15 +55,19 @@ class Team:
         self._answers: dict[int, Any] = {}
         self._gone: set[int] = set()
         self._groups_made = 0
-        self._listener = socket.create_server(("127.0.0.1", 0), backlog=2 * plan.world_size)
-        self._listener.settimeout(_TICK_SECONDS)
-        self.folder = Path(tempfile.mkdtemp(prefix="course-ranks-"))  # readable by this user alone
-        for rank in range(plan.world_size):
-            for stream in STREAMS:
-                output_file(self.folder, rank, stream).touch()
-        board.create(self.folder, plan.world_size)
-        port, secret = self._listener.getsockname()[1], self._secret.hex()
-        replace(plan, port=port, secret=secret, environment=dict(os.environ)).save(self.folder)
+        with ExitStack() as undo:
+            server = socket.create_server(("127.0.0.1", 0), backlog=2 * plan.world_size)
+            self._listener = undo.enter_context(server)
+            self._listener.settimeout(_TICK_SECONDS)
+            self.folder = Path(tempfile.mkdtemp(prefix="course-ranks-"))  # for this user alone
+            undo.callback(shutil.rmtree, self.folder, ignore_errors=True)
+            for rank in range(plan.world_size):
+                for stream in STREAMS:
+                    output_file(self.folder, rank, stream).touch()
+            board.create(self.folder, plan.world_size)
+            port, secret = self._listener.getsockname()[1], self._secret.hex()
+            replace(plan, port=port, secret=secret, environment=dict(os.environ)).save(self.folder)
+            undo.pop_all()
         self._launcher.tell("start", self.folder)
         threading.Thread(target=self._admit_ranks, daemon=True).start()
 
@@ -71,7 +78,10 @@ class Team:
         while len(self._connections) < self.world_size:
             if not self._launcher.alive:
                 raise ClusterError(f"the process that launches them ended.\n{self._launcher.log()}")
-            for rank, code in enumerate(self._exit_codes() or []):
+            report = self._launcher.reports.get(self.folder, Report([]))
+            if report.error:
+                raise ClusterError(report.error)
+            for rank, code in enumerate(report.exit_codes):
                 if code is not None:
                     said = self.last_words(rank) or self._launcher.log()
                     raise ClusterError(f"rank {rank} {describe_exit(code)}.\n{said}")
@@ -88,7 +98,8 @@ class Team:
         Returns whether the user's objects still refer to an earlier one.
         """
         self._groups_made += 1
-        self.send([Join(str(self.folder / f"store.{self._groups_made}"))] * self.world_size)
+        join = Join(str(self.folder / f"store.{self._groups_made}"))
+        self.send([join] * self.world_size, seconds)
         replies: Replies = {}
         self.collect(replies, seconds, until=any_failed)
         for rank, reply in replies.items():
@@ -101,10 +112,27 @@ class Team:
         self.in_group = True
         return any(reply and reply.old_group_in_use for reply in replies.values())
 
-    def send(self, by_rank: Iterable[object]) -> None:
+    def send(
+        self,
+        by_rank: Iterable[object],
+        seconds: float,
+        on_stall: Callable[[int], None] = lambda rank: None,
+    ) -> None:
+        """Send each rank its message. Raise `Stalled` if one reads nothing for `seconds`.
+
+        Until then, `on_stall` is called now and then with that rank.
+        """
+
+        def check(rank: int, stalled_for: float) -> None:
+            if stalled_for >= seconds:
+                raise Stalled([rank], seconds)
+            on_stall(rank)
+
         for rank, message in enumerate(by_rank):
+            if isinstance(message, Call):
+                self.unread.add(rank)
             with suppress(OSError):  # a dead rank: its reader reports that
-                messages.send(self._connections[rank], message)
+                messages.send(self._connections[rank], message, partial(check, rank))
 
     def collect(
         self,
@@ -128,21 +156,24 @@ class Team:
 
     def ask(self, question: object, seconds: float) -> dict[int, Any]:
         """The answers, by rank, that come within `seconds`. A busy rank answers too."""
-        deadline = time.monotonic() + seconds
+        deadline, everyone = time.monotonic() + seconds, range(self.world_size)
 
-        def all_answered() -> bool:
-            return all(rank in self._gone for rank, owed in enumerate(self._owed) if owed)
+        def is_listening(rank: int) -> bool:
+            return not self._owed[rank] and rank not in self.unread
+
+        def all_listen() -> bool:
+            return all(rank in self._gone or is_listening(rank) for rank in everyone)
 
         with self._answered:
             # Questions must not pile up before a rank that is not listening.
-            self._answered.wait_for(all_answered, seconds / 2)
-            asked = [rank for rank, owed in enumerate(self._owed) if not owed]
+            self._answered.wait_for(all_listen, seconds / 2)
+            asked = list(filter(is_listening, everyone))
             self._answers = {}
             for rank in asked:
                 with suppress(OSError):
                     messages.send(self._connections[rank], question)
                 self._owed[rank] = True
-            self._answered.wait_for(all_answered, deadline - time.monotonic())
+            self._answered.wait_for(all_listen, deadline - time.monotonic())
             return {rank: self._answers[rank] for rank in asked if rank in self._answers}
 
     def last_words(self, rank: int) -> str:
@@ -161,9 +192,10 @@ class Team:
         try:
             self._launcher.tell("stop", self.folder)
             deadline = time.monotonic() + _STOP_SECONDS
-            while self._launcher.alive and self.folder.exists() and time.monotonic() < deadline:
-                codes = self._exit_codes()
-                if codes is not None and None not in codes:
+            while self._launcher.can_report and time.monotonic() < deadline:
+                report = self._launcher.reports.pop(self.folder, None)
+                if report and None not in report.exit_codes:
+                    codes = report.exit_codes
                     break
                 time.sleep(0.002)
         finally:
@@ -173,11 +205,6 @@ class Team:
                 connection.close()
             shutil.rmtree(self.folder, ignore_errors=True)
         return codes or [None] * self.world_size
-
-    def _exit_codes(self) -> list[int | None] | None:
-        with suppress(OSError):
-            return json.loads(exit_codes_file(self.folder).read_text())
-        return None
 
     def _admit_ranks(self) -> None:
         """Accept connections until all ranks are in, then stop listening."""
@@ -193,7 +220,7 @@ class Team:
             secret, rank = messages.HELLO.unpack(hello)
             if self.stopped or not hmac.compare_digest(secret, self._secret):
                 raise ConnectionRefusedError
-            connection.settimeout(None)
+            connection.settimeout(_STALL_SECONDS)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         except OSError:
             connection.close()
@@ -210,12 +237,16 @@ class Team:
             self._answered.notify()
         self._arrivals.put((rank, None))
 
-    def _deliver(self, rank: int, message: Reply | Answer) -> None:
+    def _deliver(self, rank: int, message: Reply | Answer | Received) -> None:
         if isinstance(message, Reply):
+            self.names |= message.new_names
             self._arrivals.put((rank, message))
             return
         with self._answered:
-            self._answers[rank], self._owed[rank] = message.value, False
+            if isinstance(message, Received):
+                self.unread.discard(rank)
+            else:
+                self._answers[rank], self._owed[rank] = message.value, False
             self._answered.notify()
 
 

@@ -9,10 +9,18 @@ import torch
 __all__: list[str] = []
 
 _variables: dict[str, Any] = {"__name__": "__main__"}
+_listed = {"__name__", "__builtins__"}
 
 
 def predefine(rank: int, world_size: int, device: torch.device) -> None:
     _variables.update(rank=rank, world_size=world_size, device=device)
+
+
+def new_names() -> frozenset[str]:
+    """The variables that have appeared since the last time that this was called."""
+    names = frozenset(_variables) - _listed
+    _listed.update(names)
+    return names
 
 
 def assign(**values: Any) -> None:
@@ -22,7 +30,7 @@ def assign(**values: Any) -> None:
 def look_up(name: str) -> Any:
     if name not in _variables:
         known = ", ".join(sorted(key for key in _variables if not key.startswith("_")))
-        raise NameError(f"There is no variable {name!r} on this rank. It has: {known}.")
+        raise NameError(f"There is no variable {name!r} on this rank. It has: {known}.", name=name)
     return _variables[name]
 
 

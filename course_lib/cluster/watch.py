@@ -42,7 +42,7 @@ class Group:
         self.offset = self.sequence_number()
 
     def sequence_number(self) -> int:
-        """gloo's count of everything that was started here. `offset` is what to leave out of it."""
+        """The backend's count of what was started here. `offset` is what to leave out of it."""
         process_group = self.process_group()
         return sequence_number(process_group) if process_group else self.offset
 
@@ -62,6 +62,7 @@ class Entry:
     within: Entry | None = None  # the collective of the course's that this is a part of
     started: float = 0.0
     backward: int | None = None  # if C++ made it: the id of its backward pass, or -1
+    group: int | None = None  # the key of its group, if the backend counts it as a collective
 
 
 class _Thread(threading.local):
@@ -72,10 +73,11 @@ class _Thread(threading.local):
 class Watch:
     """`intercept.py` tells it of each call and wait. `answers.py` reads it for the driver."""
 
-    def __init__(self, rank: int, board: Board) -> None:
+    def __init__(self, rank: int, board: Board, compares: bool = True) -> None:
         self.rank, self.board = rank, board
+        self.compares = compares  # if not, calls are only counted, and none is held back
         self.groups: dict[int, Group] = {}  # by the id of the process group
-        self.running = False
+        self.running = self.begun = False
         self.released = threading.Event()  # set on an abort
         self._lock = threading.RLock()  # hooks and callbacks make calls from other threads
         self._thread = _Thread()
@@ -106,6 +108,10 @@ class Watch:
         self.groups[identity] = Group(key, members, process_group)
         weakref.finalize(process_group, self.groups.pop, identity, None)
 
+    def expect(self) -> None:
+        """A call has arrived. The rank runs from now, or it would seem to have finished already."""
+        self.running, self.begun = True, False
+
     def begin(self, timed: bool) -> None:
         """Start one of the driver's calls. Collectives are numbered afresh in each."""
         self._calls += 1
@@ -117,6 +123,7 @@ class Watch:
         self._ends = [time.perf_counter()] * 2
         if timed:
             self.timed = (self.entries, self.waits, self._ends)
+        self.begun = True
 
     def end(self) -> None:
         self.running, self._ends[1] = False, time.perf_counter()
@@ -136,16 +143,23 @@ class Watch:
             # we see on one rank may rightly pair with one that we do not see on another.
             key = hash((_COLLECTIVE, group.key, self._calls, *group.tally()[1:]))
             entry = self._enter(Entry(signature, key, group.seen + 1, group.members))
-            entry.backward, claims = backward, [(key, digest(signature))]
+            entry.backward, entry.group = backward, group.key
+            claims = [(key, digest(signature))]
             for peer, sent, expected in zip(
                 group.members, signature.sends, signature.expects, strict=False
             ):
                 if peer != self.rank:
                     claims += [(hash((_SHARE, key, self.rank, peer)), sent)]
                     claims += [(hash((_SHARE, key, peer, self.rank)), expected)]
-            work = self._start(entry, claims, start)
-            group.seen += 1
-        return work
+            self._claim(entry, claims)
+            group.seen += 1  # first, because NCCL may block while it starts a call
+            try:
+                return self._start(entry, start)
+            except Exception:  # torch refused the arguments, so there was no call
+                group.seen -= 1
+                for key, _ in claims:
+                    self.board.withdraw(key)
+                raise
 
     def message(
         self,
@@ -169,7 +183,8 @@ class Watch:
             count = group.messages.get(route, 0)
             entry = Entry(signature, hash((_MESSAGE, group.key, route, count)), 0, ranks)
             self._enter(entry)
-            if (sends or tag not in group.open_tags) and not self.board.claim(entry.key, value):
+            is_paired = sends or tag not in group.open_tags
+            if is_paired and not self.board.claim(entry.key, value) and self.compares:
                 self._hold_back(entry)
             before = sequence_number(args[0])
             work = start(*args)
@@ -229,15 +244,10 @@ class Watch:
             self.board.note(note)
         return entry
 
-    def _start(self, entry: Entry, claims: list[tuple[int, int]], start: Callable[[], Any]) -> Any:
-        self._claim(entry, claims)
+    def _start(self, entry: Entry, start: Callable[[], Any]) -> Any:
         try:
             self._thread.starting = True
             work = start()
-        except Exception:  # torch refused the arguments, so there was no call
-            for key, _ in claims:
-                self.board.withdraw(key)
-            raise
         finally:
             self._thread.starting = False
         if work is not None and entry.backward is None:
@@ -248,7 +258,7 @@ class Watch:
         agreed = True
         for key, value in claims:
             agreed &= self.board.claim(key, value)
-        if not agreed:
+        if not agreed and self.compares:
             self._hold_back(entry)
 
     def _hold_back(self, entry: Entry) -> NoReturn:

@@ -1,9 +1,16 @@
 """Small things for ranks to do."""
 
 import os
+import sys
 
+import pytest
 import torch
 import torch.distributed as dist
+
+frees_blocked_ranks = pytest.mark.skipif(
+    sys.platform in ("darwin", "win32"),
+    reason="on macOS and Windows, a rank that is blocked in gloo cannot be freed, and is restarted",
+)
 
 
 def total_of_ranks():

@@ -4,15 +4,17 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager
+from dataclasses import replace
 
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
-from course_lib.cluster import Cluster, RankError
+from course_lib.cluster import Cluster, RankError, calls, output
 from course_lib.cluster.variables import run_cell
-from tests.cluster.jobs import assert_works, pids
+from tests.cluster.jobs import assert_works, frees_blocked_ranks, pids
 from tests.support import all_end, eventually
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
@@ -48,7 +50,12 @@ WAITS = {
 }
 
 
-@pytest.mark.parametrize("others", WAITS)
+def waits(*names):
+    blocked = ("all_reduce", "recv")
+    return [pytest.param(n, marks=[frees_blocked_ranks] if n in blocked else []) for n in names]
+
+
+@pytest.mark.parametrize("others", waits(*WAITS))
 def test_one_rank_raises_and_all_keep_their_variables(cluster, others):
     with pytest.raises(RankError) as caught:
         cluster.run(on_rank_1(explode, WAITS[others]))
@@ -68,6 +75,7 @@ def test_the_same_error_everywhere_is_shown_once_and_keeps_the_group(cluster):
     assert cluster.run(lambda: id(dist.group.WORLD)) == groups
 
 
+@frees_blocked_ranks
 def test_it_says_when_the_users_objects_hold_the_old_group(cluster):
     source = "import torch; ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))"
     cluster.run(run_cell, source, "<cell>")
@@ -76,6 +84,7 @@ def test_it_says_when_the_users_objects_hold_the_old_group(cluster):
     assert_works(cluster)
 
 
+@frees_blocked_ranks
 def test_sys_exit_is_an_error_like_any_other(cluster):
     with pytest.raises(RankError, match="SystemExit: 3"):
         cluster.run(on_rank_1(lambda: sys.exit(3)))
@@ -107,6 +116,51 @@ def test_a_rank_that_dies_between_calls_is_reported(cluster):
     assert_works(cluster)
 
 
+@contextmanager
+def resumed_in_the_end(pid):
+    """So that a test fails, and does not hang, if the driver waits for a stopped rank."""
+    timer = threading.Timer(60, os.kill, (pid, signal.SIGCONT))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+@pytest.mark.parametrize("size", [10, 40_000_000])
+def test_a_stopped_rank_is_named_whatever_the_size_of_the_call(size):
+    with Cluster(2, "cpu") as cluster:
+        before = pids(cluster)
+        cluster._team.plan = replace(cluster._team.plan, timeout=1)  # starting may need longer
+        os.kill(before[1], signal.SIGSTOP)
+        assert eventually(lambda: psutil.Process(before[1]).status() == psutil.STATUS_STOPPED)
+        named = r"Rank 1 did not read .* for 1 s.*paused"
+        with resumed_in_the_end(before[1]), pytest.raises(RankError, match=named) as caught:
+            cluster.push(x=bytes(size))
+        assert caught.value.rank == 1 and all_end(before)
+        assert_works(cluster)
+
+
+@pytest.mark.parametrize("when", ["before a large call", "during a call"])
+def test_a_pause_is_mentioned_and_does_no_harm(cluster, monkeypatch, when):
+    paused, notes = pids(cluster)[1], []
+
+    def resume_once_named(printer, warning):
+        if "rank 1" in warning:
+            notes.append(warning)
+            os.kill(paused, signal.SIGCONT)
+
+    monkeypatch.setattr(calls, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(output.Printer, "show_progress", resume_once_named)
+    with resumed_in_the_end(paused):
+        if when == "during a call":
+            cluster.run(on_rank_1(lambda: os.kill(paused, signal.SIGSTOP), others=int))
+        else:
+            os.kill(paused, signal.SIGSTOP)
+            assert cluster.run(len, bytes(40_000_000)) == [40_000_000] * 3
+    assert notes and cluster.pull("kept") == ["still here"] * 3
+
+
 def test_a_rank_that_ignores_every_signal_is_killed_with_its_children(cluster):
     def start_child():
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -123,7 +177,7 @@ def test_a_rank_that_ignores_every_signal_is_killed_with_its_children(cluster):
     assert_works(cluster)
 
 
-@pytest.mark.parametrize("wait", ["recv", "sleep", "spin"])
+@pytest.mark.parametrize("wait", waits("recv", "sleep", "spin"))
 def test_an_interrupt_returns_control(cluster, wait, tmp_path):
     def hang():
         (tmp_path / str(dist.get_rank())).touch()
@@ -152,6 +206,7 @@ def test_unwatched_a_skipped_collective_times_out():
         assert_works(cluster)
 
 
+@frees_blocked_ranks
 def test_recoveries_leak_nothing(cluster):
     def descriptors():
         return [psutil.Process(pid).num_fds() for pid in pids(cluster)]

@@ -75,7 +75,7 @@ def test_two_clusters_at_once_and_closing_one():
         first.close()
         assert not any(map(psutil.pid_exists, ended)) and not folder.exists()
         assert_works(second)
-        with pytest.raises(ClusterError, match="it was closed"):
+        with pytest.raises(ClusterError, match=r"it was closed\. Run again from the cell"):
             first.run(print)
 
 
@@ -131,6 +131,7 @@ def test_cuda_without_a_gpu_is_refused(monkeypatch):
 
 @pytest.mark.parametrize(("gpus", "backend"), [(1, "gloo"), (3, "gloo"), (4, "nccl"), (8, "nccl")])
 def test_nccl_needs_a_gpu_for_each_rank(monkeypatch, gpus, backend):
+    monkeypatch.delenv("COURSE_BACKEND", raising=False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
     assert group.choose_backend("cuda", 4) == backend

@@ -1,13 +1,13 @@
 """`%%ranks` in a real kernel."""
 
 import ast
-import os
 import sys
 from dataclasses import dataclass, field
 
 import pytest
 from jupyter_client import KernelManager
 
+from tests.cluster.jobs import frees_blocked_ranks
 from tests.support import all_end, is_running
 
 SET_UP = "from course_lib import Cluster\ncluster = Cluster(2, 'cpu')\ncluster"
@@ -116,6 +116,51 @@ def test_a_name_that_only_the_notebook_has_gets_a_hint(notebook):
     assert "cluster.push(only_here=only_here)" in notebook.run("%%ranks\nonly_here").error
 
 
+def test_a_list_by_rank_is_to_be_scattered_and_a_module_imported(notebook):
+    notebook.run("import json; by_rank, longer = [1, 2], [1, 2, 3]")
+    error = notebook.run("%%ranks\nby_rank").error
+    assert "cluster.scatter(by_rank=by_rank)" in error and "push" not in error
+    assert "cluster.push(longer=longer)" in notebook.run("%%ranks\nlonger").error
+    assert notebook.run("%%ranks\njson").error.endswith("Import it in a %%ranks cell.")
+
+
+def test_a_misspelt_name_is_not_blamed_on_new_ranks(notebook):
+    notebook.run("%%ranks\ntotal = 1\nif rank == 0: lonely = 1")
+    for name, cause in {
+        "totl": "on the ranks. Did you mean `total`?",
+        "zzz": "Check its spelling",
+        "lonely": "only some ranks",
+    }.items():
+        error = notebook.run(f"%%ranks\n{name}").error
+        assert cause in error and "new ranks" not in error
+
+
+@pytest.mark.parametrize("restart", ["%%ranks\nimport os; os._exit(1)", SET_UP])
+def test_after_a_restart_a_lost_name_says_what_to_run_again(notebook, restart):
+    notebook.run("sent = [1, 2]; cluster.scatter(sent=sent)")
+    notebook.run("%%ranks\nmade = 1")
+    notebook.run(restart)
+    for cell in ("%%ranks\nsent", "%%ranks\nmade", "cluster.pull('made')"):
+        error = notebook.run(cell).error
+        assert "new ranks" in error and "scatter or push, and the earlier %%ranks cells" in error
+    assert "new ranks" not in notebook.run("%%ranks\nnever_defined").error
+
+
+def test_a_comment_above_the_magic_is_named_and_a_blank_line_is_harmless(notebook):
+    assert "must be the first line" in notebook.run("# a note\n%%ranks\nprint(rank)").error
+    assert notebook.run("\n%%ranks\nrank").text == "[rank 0] 0\n[rank 1] 1\n"
+
+
+@pytest.mark.parametrize("where", ["", "%%ranks\n"], ids=["notebook", "ranks"])
+def test_saving_a_model_whose_class_is_from_a_cell_advises_its_state_dict(notebook, where):
+    notebook.run(f"{where}import torch\nclass Net(torch.nn.Linear): pass")
+    if not where:
+        notebook.run("cluster.push(Net=Net)")
+    save = "%%ranks\nimport io, torch\ntorch.save(Net(1, 1){}, io.BytesIO())"
+    assert "torch.save(model.state_dict(), path)" in notebook.run(save.format("")).error
+    assert not notebook.run(save.format(".state_dict()")).error
+
+
 def test_a_set_up_cell_run_twice_ends_the_first_ranks(notebook):
     first = notebook.pids()
     notebook.run(SET_UP)  # Out[...] still refers to the first cluster
@@ -130,10 +175,12 @@ def test_choosing_among_clusters(notebook):
     notebook.run("other.close()")
     assert notebook.run("%%ranks\nworld_size").text == "[rank 0] 2\n[rank 1] 2\n"
     notebook.run("cluster.close()")
-    assert "cluster = Cluster(4)" in notebook.run("%%ranks\n1").error
+    for cell in ("%%ranks\n1", "%%ranks cluster\n1", "cluster.push(x=1)"):
+        error = notebook.run(cell).error
+        assert "closed. Run again from the cell" in error and "Cluster(" not in error
 
 
-@pytest.mark.skipif(os.name == "nt", reason="ranks cannot be freed from a collective on Windows")
+@frees_blocked_ranks
 def test_a_slow_rank_is_named_and_left_alone_until_the_stop_button(notebook):
     cell = (
         "%%ranks\nimport time, torch.distributed as dist\nkept = rank\n"
@@ -157,6 +204,8 @@ def test_a_deadlock_shows_the_cells_lines_and_can_be_caught(notebook):
 def test_a_second_notebook_runs_beside_it_and_a_restart_ends_its_ranks(notebook):
     second = Notebook()
     try:
+        second.run("import course_lib")
+        assert "cluster = Cluster(4)" in second.run("%%ranks\n1").error
         second.run(SET_UP)
         theirs, ours = second.pids(), notebook.pids()
         second.manager.restart_kernel()

@@ -17,9 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 from course_lib.cluster import Cluster, ClusterError, DeadlockError, MismatchError, RankError, board
 from course_lib.collectives import real
 from course_lib.zero import Zero
-from tests.cluster.jobs import assert_works
+from tests.cluster.jobs import assert_works, frees_blocked_ranks
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="blocked ranks cannot be freed")
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
 
 SLOW = 2  # seconds: longer than it takes to report a deadlock
 
@@ -143,6 +143,7 @@ MISMATCHES = {
 }
 
 
+@frees_blocked_ranks
 @pytest.mark.parametrize("name", [*DEADLOCKS, *MISMATCHES])
 def test_a_fault_is_explained_and_the_ranks_keep_their_variables(cluster, name):
     job, *phrases = (DEADLOCKS | MISMATCHES)[name]
