@@ -147,13 +147,15 @@ class Replica:
     def norm(self, norm_type: float) -> Tensor:
         """The norm of `gradients()`, in float32 or better."""
         precise = any(p.dtype in (torch.float64, torch.complex128) for p in self.params)
-        zero = torch.zeros((), dtype=torch.float64 if precise else torch.float32)
+        dtype = torch.float64 if precise else torch.float32
         norms = [
-            torch.linalg.vector_norm(g, norm_type, dtype=torch.promote_types(g.dtype, zero.dtype))
+            torch.linalg.vector_norm(g, norm_type, dtype=torch.promote_types(g.dtype, dtype))
             for g in self.gradients()
             if g.numel()
         ]
-        together = torch.stack([norm.to(self.device) for norm in norms or [zero]])
+        # A rank may own nothing. Its zero is made on the device, since a copy to a GPU would wait.
+        norms = norms or [torch.zeros((), dtype=dtype, device=self.device)]
+        together = torch.stack([norm.to(self.device) for norm in norms])
         return torch.linalg.vector_norm(together, norm_type)
 
     def clip(self, norm: Tensor, max_norm: float) -> None:
