@@ -8,7 +8,7 @@ from course_lib.collectives import Flavour, Trace
 from course_lib.experiments import optimizer_demos, zero2_demo
 from course_lib.experiments.comparison import check_twins, compare
 from course_lib.experiments.runs import Demo, Run
-from course_lib.experiments.training import by_step
+from course_lib.experiments.training import by_step, last_state_bytes
 
 __all__: list[str] = []
 
@@ -32,6 +32,11 @@ class Outcome:
     seconds: float  # a step: the median, on the slowest rank
     bytes_sent: float  # a step: the mean over ranks
     bytes_held: int  # on the fullest rank
+
+
+def bytes_kept(names: Sequence[str], world_size: int, steps: int) -> int:
+    """About how much the states of one run of each of these demos take, from one simulated step."""
+    return steps * sum(last_state_bytes(DEMOS[name].simulated([1], world_size)) for name in names)
 
 
 def judge(

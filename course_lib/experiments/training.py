@@ -1,6 +1,7 @@
 """The training loop, once for each twin, and once for a single process as their oracle."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,13 +12,19 @@ from course_lib.cluster import current_device
 from course_lib.collectives import Trace
 from course_lib.experiments.runs import Run, clock, progress
 from course_lib.experiments.workloads import Workload
-from course_lib.optimizers.checkpoint import snapshot
+from course_lib.optimizers.checkpoint import snapshot, tensors_in
 from course_lib.threads import one_thread
 
-__all__ = ["by_step", "train_plain", "train_real", "train_simulated"]
+__all__ = ["KeptStatesWarning", "by_step", "train_plain", "train_real", "train_simulated"]
 
 Steps = int | Iterable[int]  # how many, behind a progress bar; or the steps' numbers, from 1
 Schedule = Callable[[int], float]  # from the number of steps done to the learning rate
+
+MANY_BYTES = 10**9  # of kept states, over all ranks: enough to trouble a laptop
+
+
+class KeptStatesWarning(UserWarning):
+    """A run is going to fill much memory with its copies of the weights and optimizer state."""
 
 
 @one_thread()
@@ -34,6 +41,7 @@ def train_simulated(
     ranks, trace = range(world_size), Trace()
     replicas = [workload.model() for _ in ranks]
     optimizer, runs = make_optimizer(replicas), [Run(trace=trace) for _ in ranks]
+    budget = _StateBudget(steps, stacklevel=4)
     for step in _numbers(steps, "simulated", show=True):
         _set_lr(optimizer, lr, step)
         with trace:
@@ -43,6 +51,7 @@ def train_simulated(
         states = optimizer.local_state() if keep_states else [None] * world_size
         for r, memory in enumerate(optimizer.memory()):
             _record(runs[r], workload, replicas[r], states[r], memory, evaluate=r == 0)
+        budget.add(last_state_bytes(runs))
     return runs
 
 
@@ -59,6 +68,7 @@ def train_real(
     model = workload.model().to(device)
     optimizer, run = make_optimizer(model), Run()
     r, world_size = optimizer.rank, optimizer.world_size
+    budget = _StateBudget(steps, stacklevel=3)
     for step in _numbers(steps, "real", show=r == 0):
         _set_lr(optimizer, lr, step)
         started = clock(device)
@@ -70,6 +80,8 @@ def train_real(
         run.sent.append(this_step.total_bytes)
         state = optimizer.local_state() if keep_states else None
         _record(run, workload, model, state, optimizer.memory(), evaluate=r == 0)
+        if r == 0:  # it speaks for all the ranks, whose records usually end up on one machine
+            budget.add(world_size * last_state_bytes([run]))
     return run
 
 
@@ -79,23 +91,57 @@ def train_plain(
     make_optimizer: Callable[[Iterable[Tensor]], torch.optim.Optimizer],
     world_size: int,
     steps: Steps,
+    *,
+    keep_states: bool = True,
 ) -> Run:
     """One process and `make_optimizer(parameters)`, on `world_size` ranks' batches joined."""
     model = workload.model()
     optimizer, run = make_optimizer(model.parameters()), Run()
+    budget = _StateBudget(steps, stacklevel=4)
     for step in _numbers(steps, "one process", show=True):
         x, y = zip(*(workload.batch(step, r, world_size) for r in range(world_size)), strict=True)
         workload.loss(model, (torch.cat(x), torch.cat(y))).backward()
         optimizer.step()
         optimizer.zero_grad()
-        state = {"state": snapshot(optimizer.state_dict()["state"])}
+        state = {"state": snapshot(optimizer.state_dict()["state"])} if keep_states else None
         _record(run, workload, model, state, {}, evaluate=True)
+        budget.add(last_state_bytes([run]))
     return run
 
 
 def by_step(runs: Sequence[Run]) -> list[tuple[Any, ...]]:
     """The ranks' weights and optimizer state as [step][rank], ready for `compare`."""
     return list(zip(*(run.states for run in runs), strict=True))
+
+
+def last_state_bytes(runs: Sequence[Run]) -> int:
+    """The size of the tensors that these ranks kept of their latest step."""
+    return sum(t.numel() * t.itemsize for run in runs for t in tensors_in(run.states[-1:]))
+
+
+class _StateBudget:
+    """Warns once, as soon as it is clear that a run will keep more than `MANY_BYTES`.
+
+    That is after the first step, unless `steps` is an iterator, whose length nobody knows.
+    """
+
+    def __init__(self, steps: Steps, stacklevel: int) -> None:
+        self.steps = len(steps) if isinstance(steps, Sized) else steps
+        self.stacklevel, self.done, self.warned = stacklevel, 0, False
+
+    def add(self, step_bytes: int) -> None:
+        self.done += 1
+        steps = self.steps if isinstance(self.steps, int) else self.done
+        if steps * step_bytes > MANY_BYTES and not self.warned:
+            self.warned = True
+            warnings.warn(
+                "This run keeps a copy of the weights and optimizer state after every step. At "
+                f"{step_bytes / 1e6:.1f} MB a step, {steps:,} steps take "
+                f"{steps * step_bytes / 1e9:.1f} GB. If you need only the losses, pass "
+                "keep_states=False.",
+                KeptStatesWarning,
+                stacklevel=self.stacklevel,
+            )
 
 
 def _loss(workload: Workload, model: nn.Module, step: int, rank: int, world_size: int) -> Tensor:
