@@ -2,6 +2,8 @@
 
 import hashlib
 import statistics
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -70,6 +72,18 @@ class Result:
 
 def run(job: Job) -> Result:
     """On every rank. Rank 0 reports as it goes."""
+    return run_all([job])[0]
+
+
+def run_all(jobs: Sequence[Job]) -> list[Result]:
+    """`run` each job in turn. No other demo can use their folders until the last one is done."""
+    with ExitStack() as stack:
+        for folder in dict.fromkeys(job.folder for job in jobs if job.folder):
+            stack.enter_context(saving.reserved(folder))
+        return [_check_and_train(job) for job in jobs]
+
+
+def _check_and_train(job: Job) -> Result:
     check_agree(gather_objects({**job.identity, "steps": str(job.steps)}, None), "The jobs differ")
     outcome = _check(job)
     return Result(outcome, {}) if outcome.problem else Result(outcome, *_train(job))

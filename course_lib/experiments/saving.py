@@ -1,18 +1,21 @@
 """A long run's checkpoint file. Only rank 0 touches it, so machines need share no disk."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from filelock import FileLock, Timeout
 
 __all__: list[str] = []
 
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
+LOCK_NAME = ".lock"
 _ENTRIES = {"format_version", "job", "step", "losses", "model", "optimizer"}
 
 
@@ -28,6 +31,31 @@ def from_rank_0(work: Callable[[], T]) -> T:
     if outcome[1] is not None:
         raise ValueError(outcome[1])
     return outcome[0]
+
+
+@contextmanager
+def reserved(folder: Path) -> Iterator[None]:
+    """On every rank: make `folder`, and keep other demos out of it.
+
+    The operating system holds the lock for rank 0, and drops it when that process ends in any way.
+    The lock's file stays, and means nothing by itself.
+    """
+
+    def reserve() -> None:
+        if folder.exists() and not folder.is_dir():
+            raise ValueError(f"{folder} is a file, but checkpoints need a folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            stack.enter_context(FileLock(folder / LOCK_NAME, timeout=0))
+        except Timeout:
+            raise ValueError(
+                f"Another demo is using {folder}, and the two could overwrite each other's "
+                "checkpoints. Wait for it to end, or choose another --checkpoint folder."
+            ) from None
+
+    with ExitStack() as stack:
+        from_rank_0(reserve)
+        yield
 
 
 def save(path: Path, entries: Mapping[str, Any]) -> None:
@@ -46,9 +74,6 @@ def save(path: Path, entries: Mapping[str, Any]) -> None:
 
 def load(path: Path, job: Mapping[str, Any]) -> dict[str, Any] | None:
     """The checkpoint of this job, or None if there is none yet. Another job's is refused."""
-    if path.parent.exists() and not path.parent.is_dir():
-        raise ValueError(f"{path.parent} is a file, but checkpoints need a folder.")
-    path.parent.mkdir(parents=True, exist_ok=True)
     if not path.exists():
         return None
     advice = "It is left as it is: choose another --checkpoint folder."
@@ -58,7 +83,8 @@ def load(path: Path, job: Mapping[str, Any]) -> dict[str, Any] | None:
         raise ValueError(f"{path} cannot be read ({type(error).__name__}). {advice}") from error
     if isinstance(saved, dict) and saved.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise ValueError(f"{path} has format {saved['format_version']}. Upgrade course_lib.")
-    if not isinstance(saved, dict) or not saved.keys() >= _ENTRIES:
+    whole = isinstance(saved, dict) and saved.keys() >= _ENTRIES
+    if not whole or not isinstance(saved["job"], dict):
         raise ValueError(f"{path} is not a demo's checkpoint. {advice}")
     for key in (key for key in job if saved["job"].get(key) != job[key]):
         theirs = saved["job"].get(key)
