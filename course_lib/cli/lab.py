@@ -1,6 +1,9 @@
 """Open the lessons in JupyterLab."""
 
 import argparse
+import os
+import shlex
+import sys
 from pathlib import Path
 
 from course_lib.cli import lessons
@@ -31,9 +34,20 @@ def run(args: argparse.Namespace) -> int:
         print(f"The lessons are in {folder}")
     if args.no_open:
         return 0
+    _give_terminals_this_python()
     return run_module(
         "jupyterlab",
         f"--ServerApp.root_dir={folder}",
         f"--LabApp.default_url=/lab/tree/{first.name}",
         *args.jupyter,
     )
+
+
+def _give_terminals_this_python() -> None:
+    """The lessons say to type `python` in a terminal, but `make lab` activates no environment."""
+    folder = str(Path(sys.executable).parent)
+    os.environ["PATH"] = os.pathsep.join([folder, *os.get_exec_path()])
+    # A shell's start-up files may reset PATH, or put another Python first. bash runs this after
+    # them, and it acts only before the first prompt, so a learner can still change environments.
+    again = f'[ "${{course_path-}}" ] || PATH={shlex.quote(folder)}:$PATH course_path=set'
+    os.environ["PROMPT_COMMAND"] = "\n".join([again, os.environ.get("PROMPT_COMMAND", "")]).strip()

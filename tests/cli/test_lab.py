@@ -1,10 +1,17 @@
 import http.client
 import json
 import os
+import re
+import shutil
+import socket
 import subprocess
 import sys
+from contextlib import closing, contextmanager
 
-from course_lib.cli import main
+import pytest
+import websocket
+
+from course_lib.cli import lab, main
 from course_lib.cli.lessons import copy_lessons
 from tests.support import NOTEBOOKS, eventually
 
@@ -23,34 +30,73 @@ def test_a_file_is_no_folder(tmp_path, capsys):
     assert "need a folder" in capsys.readouterr().err
 
 
-def test_jupyterlab_serves_the_lessons_behind_its_token(tmp_path):
+@contextmanager
+def jupyterlab(tmp_path, **environment):
+    """Its port and its token, once it answers."""
     private = {f"JUPYTER_{name}_DIR": str(tmp_path / name) for name in ("RUNTIME", "CONFIG")}
     command = [sys.executable, "-m", "course_lib", "lab", "--no-browser", "--allow-root"]
-    server = subprocess.Popen(command, env={**os.environ, **private}, stderr=subprocess.DEVNULL)
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    server = subprocess.Popen(command, env={**os.environ, **private, **environment}, **quiet)
 
     def details():
         return [path for path in tmp_path.glob("RUNTIME/jpserver-*.json") if path.stat().st_size]
 
-    def get(path):
-        connection = http.client.HTTPConnection("localhost", info["port"], timeout=60)
-        try:
-            connection.request("GET", path)
-            response = connection.getresponse()
-            return response.status, response.read().decode()
-        except ConnectionRefusedError:
-            return None, ""
-        finally:
-            connection.close()
-
     try:
         assert eventually(details, 120)
         info = json.loads(details()[0].read_text())
-        assert eventually(lambda: get("/api/contents")[0] == 403)
-        status, listing = get(f"/api/contents?token={info['token']}")
-        assert status == 200 and all(notebook.name in listing for notebook in NOTEBOOKS)
+        assert eventually(lambda: request(info["port"], "/api/contents")[0] == 403)
+        yield info["port"], info["token"]
     finally:
         server.terminate()
         server.wait(60)
+
+
+def request(port, path, method="GET"):
+    connection = http.client.HTTPConnection("localhost", port, timeout=60)
+    try:
+        connection.request(method, path)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+    except ConnectionRefusedError:
+        return None, ""
+    finally:
+        connection.close()
+
+
+@pytest.mark.slow
+def test_jupyterlab_serves_the_lessons_behind_its_token(tmp_path):
+    with jupyterlab(tmp_path) as (port, token):
+        assert request(port, "/api/contents")[0] == 403
+        status, listing = request(port, f"/api/contents?token={token}")
+        assert status == 200 and all(notebook.name in listing for notebook in NOTEBOOKS)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+def test_doctor_runs_in_a_terminal_whose_start_up_files_choose_another_python(tmp_path):
+    (tmp_path / "python").write_text("#!/bin/sh\necho No module named torch; exit 1\n")
+    (tmp_path / "python").chmod(0o755)
+    (tmp_path / ".bash_profile").write_text('PATH="$HOME:$PATH"\n')
+    with jupyterlab(tmp_path, HOME=str(tmp_path), SHELL=shutil.which("bash")) as (port, token):
+        name = json.loads(request(port, f"/api/terminals?token={token}", "POST")[1])["name"]
+        address = f"ws://localhost:{port}/terminals/websocket/{name}?token={token}"
+        direct = socket.create_connection(("localhost", port), timeout=200)  # past any proxy
+        with closing(websocket.create_connection(address, socket=direct)) as terminal:
+            terminal.send(json.dumps(["stdin", "python -m course_lib doctor; echo code=$?\n"]))
+            screen = ""
+            while not re.search(r"code=\d", screen):
+                kind, text, *_ = json.loads(terminal.recv())
+                screen += text if kind == "stdout" else ""
+    assert "two ranks on cpu: ok" in screen and "code=0" in screen, screen
+
+
+def test_jupyterlab_gets_this_python_first_on_its_path(monkeypatch):
+    monkeypatch.setenv("PATH", "elsewhere")
+    monkeypatch.setenv("PROMPT_COMMAND", "history -a")
+    monkeypatch.setattr(lab, "run_module", lambda *arguments: 0)
+    assert main(["lab"]) == 0
+    assert os.get_exec_path() == [os.path.dirname(sys.executable), "elsewhere"]
+    assert os.environ["PROMPT_COMMAND"].endswith("\nhistory -a")
 
 
 def test_a_student_edition_names_the_kept_lessons_that_have_solutions(tmp_path, capsys):
