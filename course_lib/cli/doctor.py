@@ -12,11 +12,13 @@ import torch.distributed as dist
 import course_lib
 from course_lib.cluster import Cluster, ClusterError, current_device
 from course_lib.collectives import real
+from course_lib.commands import course_command
+from course_lib.gpus import gpu_problem, installed_gpus
 
 __all__: list[str] = []
 
 _PACKAGES = (
-    *("numpy", "cloudpickle", "jupyterlab", "ipywidgets"),
+    *("numpy", "cloudpickle", "filelock", "jupyterlab", "ipywidgets"),
     *("matplotlib", "nbval", "scikit-learn", "tqdm"),
 )
 
@@ -28,7 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     versions = {name: _version(name) for name in _PACKAGES}
     backends = [b for b in ("gloo", "nccl") if dist.is_available() and dist.is_backend_available(b)]
-    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    # With too old a driver, torch counts GPUs that it cannot open.
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus, installed = [torch.cuda.get_device_name(i) for i in range(count)], installed_gpus()
+    problem = gpu_problem() if gpus or installed else None
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
     facts = {
         "course_lib": course_lib.__version__,
@@ -37,17 +42,26 @@ def run(args: argparse.Namespace) -> int:
         "torch": f"{torch.__version__} ({build})",
         **{name: version or "MISSING" for name, version in versions.items()},
         "backends": ", ".join(backends) or "none",
-        "GPUs": ", ".join(gpus) or "none",
+        "GPUs": ", ".join(gpus) or ("none that torch can use" if installed else "none"),
+        **({"driver": installed[0].driver} if installed else {}),
+        **({"GPU problem": problem} if problem else {}),
         "COURSE_DEVICE": os.environ.get("COURSE_DEVICE") or "not set, so lessons use the CPU",
+        "COURSE_BACKEND": os.environ.get("COURSE_BACKEND") or "not set",
     }
     for name, fact in facts.items():
         print(f"{name:<15}{fact}", flush=True)
 
     devices = {"cpu", os.environ.get("COURSE_DEVICE") or "cpu", *(["cuda"] if gpus else [])}
     worked = [_try_all_reduce(device) for device in sorted(devices)]
-    if not all(versions.values()):
-        print("Install what is MISSING: run `pip install -e .` in the repository.")
-    return 0 if all(worked) and all(versions.values()) else 1
+    if missing := [name for name, version in versions.items() if not version]:
+        print(f"To install what is MISSING, run: {_pip_install(missing)}")
+    return 0 if all(worked) and not missing else 1
+
+
+def _pip_install(packages: list[str]) -> str:
+    """A terminal's own `pip` may belong to another Python."""
+    python = course_command().removesuffix(" -m course_lib")
+    return f"{python} -m pip install {' '.join(packages)}"
 
 
 def _version(package: str) -> str | None:

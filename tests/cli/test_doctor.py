@@ -1,12 +1,23 @@
+import shlex
+import sys
+
 import torch
 
-from course_lib.cli import main
+from course_lib.cli import doctor, main
 
 
 def test_a_healthy_machine(capsys):
     assert main(["doctor"]) == 0
     out = capsys.readouterr().out
     assert torch.__version__ in out and "gloo" in out and "two ranks on cpu: ok" in out
+
+
+def test_a_missing_package_comes_with_a_command_for_this_python(monkeypatch, capsys):
+    monkeypatch.setattr(doctor, "_PACKAGES", ("numpy", "nonesuch"))
+    monkeypatch.setattr(doctor, "_try_all_reduce", lambda device: True)
+    assert main(["doctor"]) == 1
+    command = capsys.readouterr().out.rpartition("run: ")[2]
+    assert shlex.split(command) == [sys.executable, "-m", "pip", "install", "nonesuch"]
 
 
 def test_a_failure_is_reported(monkeypatch, capsys):
