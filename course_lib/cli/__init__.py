@@ -1,7 +1,9 @@
 """The command line: `python -m course_lib lab | demo | doctor | grade`."""
 
 import argparse
+import io
 import sys
+import traceback
 from collections.abc import Sequence
 
 from course_lib.cli import demo, doctor, grade, lab
@@ -11,6 +13,8 @@ __all__: list[str] = []
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a learner's text may not fit its encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="python -m course_lib", description="Rank by Rank")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in (("lab", lab), ("demo", demo), ("doctor", doctor), ("grade", grade)):
@@ -29,3 +33,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    except Exception:  # Python itself would exit with 1, which is the code for a mismatch
+        traceback.print_exc()
+        return 2

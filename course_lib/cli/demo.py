@@ -5,6 +5,7 @@ or under a `torchrun` that `--torchrun` starts.
 """
 
 import argparse
+import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,18 +16,23 @@ from typing import Any, get_args
 import torch
 import torch.distributed as dist
 
+from course_lib.cli import torchrun
 from course_lib.cli.arguments import positive
-from course_lib.cli.ranks import on_ranks, start_torchrun
+from course_lib.cli.ranks import on_ranks
 from course_lib.cluster import group
 from course_lib.collectives import Flavour
+from course_lib.commands import course_command
 from course_lib.experiments import load_text, long_run
-from course_lib.experiments.demos import DEMOS, Outcome, judge
+from course_lib.experiments.demos import DEMOS, Outcome, bytes_kept, judge
 from course_lib.experiments.methods import METHODS
 from course_lib.experiments.runs import Run, progress
+from course_lib.experiments.training import KeptStatesWarning
+from course_lib.gpus import gpu_problem
 
 __all__: list[str] = []
 
 _CPU_RANKS = 4
+_MANY_BYTES = 2 * 10**9  # all the demos together keep 1.3 GB with the default options
 _HANDED_ON = ("steps", "collectives", "plot", "size", "text", "checkpoint", "every")
 
 Launch = Callable[[Callable[[], Any]], tuple[str, list[Any]]]
@@ -51,20 +57,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.device == "cuda" and not torch.cuda.is_available():
+    return torchrun.as_rank(partial(_run, args)) if dist.is_torchelastic_launched() else _run(args)
+
+
+def _run(args: argparse.Namespace) -> int:
+    if (args.device or os.environ.get("COURSE_DEVICE")) == "cuda" and (problem := gpu_problem()):
         raise ValueError(
-            f"There is no GPU that torch {torch.__version__} can use. "
-            "`make run-cpu` (or --device cpu) runs the same program on the CPU."
+            f"{problem} `make run-cpu`, or `{course_command('demo', '--device=cpu')}`, runs the "
+            "same program on the CPU."
         )
     device = group.choose_device(args.device)
-    world_size = args.nproc or (torch.cuda.device_count() if device == "cuda" else _CPU_RANKS)
+    world_size = _world_size(args.nproc, device)
     jobs = _long_jobs(args) if args.size or args.text or args.checkpoint or args.every else []
+    if device == "cpu":  # Adam asks CUDA about its stream, which would take memory on GPU 0
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if args.torchrun and not dist.is_torchelastic_launched():
         given = [f"--{key}={vars(args)[key]}" for key in _HANDED_ON if vars(args)[key]]
         name = [args.name] if args.name else []
-        return start_torchrun([*name, f"--device={device}", *given], device, world_size)
+        return torchrun.start([*name, f"--device={device}", *given], device, world_size)
     launch = partial(on_ranks, device=device, world_size=world_size)
     return _at_scale(jobs, launch, args.plot) if jobs else _in_full(args, device, launch)
+
+
+def _world_size(nproc: int | None, device: str) -> int:
+    if dist.is_torchelastic_launched():
+        return int(os.environ["WORLD_SIZE"])
+    if device == "cpu":
+        return nproc or _CPU_RANKS
+    # Asking for NCCL on a machine with one GPU is asking to see it run between ranks.
+    return nproc or max(torch.cuda.device_count(), 1 + (os.environ.get("COURSE_BACKEND") == "nccl"))
+
+
+def _note(args: argparse.Namespace, message: object) -> None:
+    """Print it once, though under torchrun every rank gets here, and so does their launcher."""
+    if os.environ["RANK"] == "0" if dist.is_torchelastic_launched() else not args.torchrun:
+        print(f"note: {message}", file=sys.stderr)
 
 
 def _in_full(args: argparse.Namespace, device: str, launch: Launch) -> int:
@@ -73,30 +100,40 @@ def _in_full(args: argparse.Namespace, device: str, launch: Launch) -> int:
     flavours = [args.collectives] if args.collectives else get_args(Flavour)
     jobs = [(name, flavour) for name in names for flavour in flavours]
     steps, watched = range(1, args.steps + 1), sys.stderr.isatty()
+    kept = bytes_kept(names, _world_size(args.nproc, device), args.steps) * (1 + len(flavours))
+    if kept > _MANY_BYTES:
+        _note(
+            args,
+            f"To compare them, this demo keeps every rank's weights and state at every step: about "
+            f"{kept / 1e9:.1f} GB. Ask for fewer --steps, or add --size, which keeps only six.",
+        )
     backend, by_rank = launch(partial(_run_jobs, jobs, steps, watched))
     if not by_rank:
         return 0
-    simulations = {
-        name: DEMOS[name].simulated(progress(steps, f"{name}, simulated", watched), len(by_rank))
-        for name in names
-    }
+    N = len(by_rank)
+    with warnings.catch_warnings(action="ignore", category=KeptStatesWarning):
+        simulations = {
+            name: DEMOS[name].simulated(progress(steps, f"{name}, simulated", watched), N)
+            for name in names
+        }
     outcomes = [
         judge(name, flavour, device, simulations[name], real, DEMOS[name].tolerance)
         for (name, flavour), real in zip(jobs, zip(*by_rank, strict=True), strict=True)
     ]
     from course_lib.views import demo  # loads matplotlib, which the ranks have no use for
 
-    setting = f"world size {len(by_rank)}, {device}, {backend}, {args.steps} steps"
+    setting = f"world size {N}, {device}, {backend}, {args.steps} steps"
     print(f"{setting}\n\n{demo.table(outcomes)}\n")
     return _finish(outcomes, demo.figure(outcomes, setting), args.plot)
 
 
 def _run_jobs(jobs: Sequence[tuple[str, Flavour]], steps: range, watched: bool) -> list[Run]:
     show = watched and dist.get_rank() == 0
-    return [
-        DEMOS[name].real(progress(steps, f"{name}, {flavour}", show), flavour)
-        for name, flavour in jobs
-    ]
+    with warnings.catch_warnings(action="ignore", category=KeptStatesWarning):
+        return [
+            DEMOS[name].real(progress(steps, f"{name}, {flavour}", show), flavour)
+            for name, flavour in jobs
+        ]
 
 
 def _long_jobs(args: argparse.Namespace) -> list[long_run.Job]:
@@ -105,14 +142,14 @@ def _long_jobs(args: argparse.Namespace) -> list[long_run.Job]:
     with warnings.catch_warnings(record=True, action="always") as notes:
         text = load_text(args.text)
     for note in notes:
-        print(f"note: {note.message}", file=sys.stderr)
+        _note(args, note.message)
     rest = args.size or "small", args.steps, text, args.collectives, args.checkpoint
     names = [args.name] if args.name else METHODS
     return [long_run.Job(name, *rest, args.every or 50) for name in names]
 
 
 def _at_scale(jobs: Sequence[long_run.Job], launch: Launch, plot: Path) -> int:
-    backend, by_rank = launch(lambda: [long_run.run(job) for job in jobs])
+    backend, by_rank = launch(partial(long_run.run_all, jobs))
     if not by_rank:
         return 0
     from course_lib.views import demo

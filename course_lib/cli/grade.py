@@ -57,8 +57,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def write_csv(path: Path, marks: Marks) -> None:
-    """With a byte-order mark, by which Excel knows UTF-8."""
-    with path.open("w", encoding="utf-8-sig", newline="") as file:
+    """With a byte-order mark, by which Excel knows UTF-8.
+
+    A folder's name that the locale could not decode is written as the bytes that it was.
+    """
+    with path.open("w", encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(["learner", "passed", "out of", *next(iter(marks.values()))])
         for learner, own in marks.items():

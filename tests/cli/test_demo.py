@@ -1,6 +1,9 @@
+import os
+
 import pytest
 import torch
 
+from course_lib.cli import demo as demo_command
 from course_lib.cli import main
 from tests.support import broken_library, python
 
@@ -11,7 +14,11 @@ def demo(tmp_path, *args, **options):
     return done, plot
 
 
-@pytest.mark.parametrize("launcher", [[], ["--torchrun"]], ids=["cluster", "torchrun"])
+@pytest.mark.parametrize(
+    "launcher",
+    [[], pytest.param(["--torchrun"], marks=pytest.mark.slow)],
+    ids=["cluster", "torchrun"],
+)
 def test_it_prints_a_table_and_saves_a_plot(tmp_path, launcher):
     done, plot = demo(tmp_path, "zero2", "--nproc=3", *launcher)
     assert done.returncode == 0, done.stderr
@@ -22,6 +29,7 @@ def test_it_prints_a_table_and_saves_a_plot(tmp_path, launcher):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", [[], ["--torchrun"]], ids=["cluster", "torchrun"])
 def test_a_mismatch_fails_the_run(tmp_path, launcher):
     broken_library(tmp_path, "zero/real.py", "g_shard / N", "g_shard")
@@ -34,6 +42,34 @@ def test_without_a_gpu_it_points_to_run_cpu(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert main(["demo", "--torchrun", "--device=cuda"]) != 0
     assert "make run-cpu" in capsys.readouterr().err
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """No rank is started. This lists the CUDA_VISIBLE_DEVICES that each launch would have had."""
+    seen = []
+
+    def launch(*args, **keywords):
+        seen.append(os.environ["CUDA_VISIBLE_DEVICES"])
+        return "gloo", []
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    monkeypatch.setattr(demo_command, "on_ranks", launch)
+    monkeypatch.setattr(demo_command.torchrun, "start", launch)
+    return seen
+
+
+@pytest.mark.parametrize("launcher", [[], ["--torchrun"]], ids=["cluster", "torchrun"])
+def test_a_demo_on_the_cpu_hides_the_gpus(launches, launcher):
+    main(["demo", "zero2", "--device=cpu", *launcher])
+    assert launches == [""]
+
+
+def test_a_demo_says_beforehand_that_its_steps_will_fill_the_memory(launches, capsys):
+    main(["demo", "--device=cpu"])
+    assert capsys.readouterr().err == ""
+    main(["demo", "shampoo", "--device=cpu", "--steps=2000"])
+    assert "GB. Ask for fewer --steps" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

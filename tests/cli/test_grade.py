@@ -27,6 +27,7 @@ def test_the_grader_knows_every_exercise():
     assert sorted(name for path in NOTEBOOKS for name in exercises_in(path)) == sorted(EXERCISES)
 
 
+@pytest.mark.slow
 def test_a_class(tmp_path, capsys):
     folder = copy_lessons(tmp_path / "=Zoë", solutions=False)
     notebook = nbformat.read(folder / LESSON.name, as_version=4)
@@ -50,6 +51,7 @@ def test_a_class(tmp_path, capsys):
     assert before == {path: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 def test_an_endless_loop_costs_only_its_own_exercise_and_leaves_no_process(tmp_path):
     before = set(psutil.Process().children(recursive=True))
     endless = "def global_norm(shards):\n    while True:\n        pass"

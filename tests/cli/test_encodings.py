@@ -1,0 +1,44 @@
+"""Commands finish when their output cannot encode a learner's text, or a folder's name."""
+
+import io
+import os
+import sys
+
+import pytest
+
+from course_lib.cli import main
+from course_lib.cli.grade import write_csv
+from tests.support import python
+
+RUSSIAN = "Съешь же ещё этих мягких французских булок, да выпей чаю.\n" * 50
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("encoding", "launcher"), [("cp1252", []), ("ascii", ["--torchrun"])])
+def test_a_demo_on_a_russian_text(tmp_path, encoding, launcher):
+    (text := tmp_path / "text.txt").write_text(RUSSIAN, encoding="utf-8")
+    options = ["--size=tiny", "--steps=1", "--nproc=1", f"--text={text}", *launcher]
+    plot = f"--plot={tmp_path / 'график.png'}"
+    done = python("-m", "course_lib", "demo", "zero", *options, plot, PYTHONIOENCODING=encoding)
+    assert done.returncode == 0, done.stderr
+    assert "zero, step 1: held-out loss" in done.stdout and r"\u04" in done.stdout
+    assert (tmp_path / "график.png").exists()
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
+@pytest.mark.parametrize(
+    ("command", "summary"),
+    [(["lab", "--no-open"], b"The lessons are in"), (["grade", "--seed=7"], b"Seed 7.")],
+)
+def test_a_folder_with_a_russian_name(tmp_path, monkeypatch, encoding, command, summary):
+    (folder := tmp_path / "Иван").mkdir()
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding, write_through=True))
+    assert main([*command, str(folder)]) == 0
+    assert summary in sys.stdout.buffer.getvalue()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows gives Python its file names as text")
+def test_marks_keep_a_name_that_the_locale_could_not_decode(tmp_path):
+    name = "Ann Иванова".encode().decode("ascii", "surrogateescape")
+    write_csv(tmp_path / "marks.csv", {name: {"average": "passed"}})
+    assert "Ann Иванова" in (tmp_path / "marks.csv").read_text(encoding="utf-8-sig")

@@ -1,0 +1,162 @@
+"""However a demo ends, it ends alike on a Cluster and under torchrun, and leaves no process."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from course_lib.cli import demo, main
+from course_lib.experiments import load_text, long_run, saving
+from tests.support import all_end, broken_library, eventually, python
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch):
+    """A demo on the CPU hides the GPUs from its own process, which here is pytest's."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+
+
+def arguments(tmp_path, steps=2):
+    options = ["--device=cpu", "--nproc=2", "--size=tiny", "--every=1", f"--steps={steps}"]
+    return ["demo", "zero", *options, f"--checkpoint={tmp_path}", f"--plot={tmp_path / 'p.png'}"]
+
+
+@contextmanager
+def training_under_torchrun(tmp_path):
+    """A demo that has saved once and goes on training, and its ranks."""
+    command = [sys.executable, "-m", "course_lib", *arguments(tmp_path, 10**6), "--torchrun"]
+    process = subprocess.Popen(
+        command,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        # Python takes no Ctrl-C if it was ignored at its start, as it is in a background job.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    family = [psutil.Process(process.pid)]
+    try:
+        assert eventually((tmp_path / "zero.pt").exists, 200)
+        family += family[0].children(recursive=True)
+        yield process, [rank.pid for rank in family[1:]]
+    finally:
+        for member in [*family, *(family[0].children() if family[0].is_running() else [])]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.communicate()
+
+
+@pytest.mark.slow
+@posix_only
+def test_a_demo_keeps_others_out_of_its_folder_until_it_is_killed(tmp_path, capsys):
+    with training_under_torchrun(tmp_path) as (process, ranks):
+        assert main(arguments(tmp_path)) == 2
+        assert f"error: Another demo is using {tmp_path}" in capsys.readouterr().err
+        process.kill()
+        assert all_end(ranks)
+    assert main(arguments(tmp_path, steps=1)) == 0
+    assert "Resuming from step" in capsys.readouterr().out
+
+
+def test_a_folder_stays_locked_from_the_first_method_to_the_last(ranks, tmp_path):
+    def is_locked(job):
+        try:
+            with saving.reserved(job.folder):
+                return False
+        except ValueError as error:
+            return "Another demo" in str(error)
+
+    def try_the_lock_in_each_job(jobs):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(long_run, "_check_and_train", is_locked)
+            return long_run.run_all(jobs), is_locked(jobs[0])
+
+    jobs = [
+        long_run.Job(name, "tiny", 1, load_text(), folder=tmp_path) for name in ("zero", "shampoo")
+    ]
+    assert ranks(2).run(try_the_lock_in_each_job, jobs) == [([True, True], False)] * 2
+
+
+@pytest.mark.slow
+@posix_only
+def test_ranks_end_if_torchrun_is_killed_while_they_start(tmp_path):
+    command = [sys.executable, "-m", "course_lib", *arguments(tmp_path, 10**6), "--torchrun"]
+    process = psutil.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path)})
+    try:
+        assert eventually(lambda: len(process.children()) == 2, 200)
+    finally:
+        ranks = process.children()
+        process.kill()
+        process.wait()
+    try:
+        assert eventually(lambda: all_end([rank.pid for rank in ranks]), 60)
+    finally:
+        for rank in ranks:
+            with suppress(psutil.NoSuchProcess):
+                rank.kill()
+
+
+@pytest.mark.slow
+@posix_only
+def test_ctrl_c_under_torchrun_is_silent(tmp_path):
+    with training_under_torchrun(tmp_path) as (process, ranks):
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=100)[1] == ""
+        assert process.returncode == 130 and all_end(ranks)
+    assert not list(tmp_path.glob("*torchrun*")) + list(tmp_path.glob("torchelastic*"))
+
+
+@pytest.mark.slow
+@posix_only
+def test_a_rank_that_is_killed_under_torchrun_is_named(tmp_path):
+    with training_under_torchrun(tmp_path) as (process, ranks):
+        victim = psutil.Process(ranks[-1])
+        number = victim.environ()["RANK"]
+        victim.kill()
+        (line,) = process.communicate(timeout=100)[1].splitlines()
+        assert line.startswith(f"error: Rank {number} was killed by SIGKILL")
+        assert process.returncode == 2 and all_end(ranks)
+
+
+def damage(folder):
+    (folder / "zero.pt").write_bytes(b"not a checkpoint")
+
+
+def fill_the_disk(folder):
+    if not Path("/dev/full").exists():
+        pytest.skip("needs /dev/full")
+    (folder / "zero.draft").symlink_to("/dev/full")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("spoil", "message"), [(damage, "cannot be read"), (fill_the_disk, "Could not write")]
+)
+def test_torchrun_fails_with_the_line_and_the_code_of_a_cluster(tmp_path, capsys, spoil, message):
+    spoil(tmp_path)
+    assert main(arguments(tmp_path)) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    spoil(tmp_path)
+    done = python("-m", "course_lib", *arguments(tmp_path), "--torchrun")
+    assert (done.returncode, done.stderr) == (2, f"{line}\n") and message in line
+
+
+@pytest.mark.slow
+def test_a_rank_that_exits_with_1_is_no_mismatch(tmp_path):
+    right = "    outcome = _check(job)"
+    broken_library(tmp_path, "experiments/long_run.py", right, "    import os; os._exit(1)")
+    done = python("-m", "course_lib", *arguments(tmp_path), "--torchrun", cwd=tmp_path)
+    assert done.returncode == 2 and "exited with code 1" in done.stderr
+
+
+def test_a_bug_is_no_mismatch(monkeypatch, capsys):
+    monkeypatch.setattr(demo, "on_ranks", lambda *args, **keywords: 1 / 0)
+    assert main(["demo", "--device=cpu", "--size=tiny"]) == 2
+    assert "ZeroDivisionError" in capsys.readouterr().err
