@@ -6,6 +6,8 @@ VENV ?= .venv
 TORCH_INDEX ?=
 NPROC ?=
 DEMO ?=
+# BACKEND=nccl lets ranks that share a GPU use NCCL, in test-gpu and run-gpu.
+BACKEND ?=
 ARGS ?=
 
 # VENV= (empty) uses $(PYTHON) as it is, as in an activated conda environment.
@@ -14,12 +16,16 @@ READY := $(if $(VENV),$(VENV)/.installed)
 NBVAL := --nbval --nbval-current-env --nbval-cell-timeout=300
 # Many tests spend their time waiting for ranks. Each worker keeps its own warm clusters.
 WORKERS ?= -n 2 --dist=loadfile
-PYTEST_ON_CPU := COURSE_DEVICE=cpu OMP_NUM_THREADS=1 $(PY) -m pytest $(WORKERS) --ignore=tests/browser
+# Adam asks CUDA about its stream even on the CPU, which would take memory on GPU 0.
+NO_GPUS := CUDA_VISIBLE_DEVICES=
+ON_CPU := $(NO_GPUS) COURSE_DEVICE=cpu
+WITH_BACKEND := $(if $(BACKEND),COURSE_BACKEND=$(BACKEND))
+PYTEST_ON_CPU := $(ON_CPU) OMP_NUM_THREADS=1 $(PY) -m pytest $(WORKERS) --ignore=tests/browser
 RUN_DEMO := $(PY) -m course_lib demo $(DEMO) --torchrun $(if $(NPROC),--nproc=$(NPROC))
 extra = $(if $(VENV),$(PY) -m pip install --quiet --constraint constraints.txt --editable '.[$(1)]')
 
 .DEFAULT_GOAL := help
-.PHONY: help install lab test test-all test-slow test-browser test-gpu lint notebooks run-cpu run-gpu bench site
+.PHONY: help install lab test test-all test-slow test-browser test-gpu gpu-report lint notebooks run-cpu run-gpu bench site
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
@@ -27,7 +33,7 @@ help: ## List these targets
 install: $(READY) ## Create .venv, and do nothing else
 
 $(VENV)/.installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("This needs Python 3.11 or later. Name one: make PYTHON=python3.12 ...")'
+	@$(PYTHON) tools/check_platform.py $(if $(TORCH_INDEX),--other-index)
 	$(PYTHON) -m venv $(VENV)
 	$(if $(TORCH_INDEX),$(PY) -m pip install --constraint constraints.txt --no-deps --index-url $(TORCH_INDEX) torch)
 	$(PY) -m pip install --constraint constraints.txt --editable '.[dev]'
@@ -46,12 +52,15 @@ test-slow: $(READY) ## Run only the tests that `make test` leaves out
 
 test-browser: $(READY) ## Drive a lesson in real JupyterLab, under headless Chromium
 	$(call extra,browser)
-	COURSE_DEVICE=cpu $(PY) -m pytest tests/browser $(ARGS)
+	$(ON_CPU) $(PY) -m pytest tests/browser $(ARGS)
 
-test-gpu: $(READY) ## Run the CUDA tests, and the notebooks on the GPUs
-	@$(PY) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("There is no GPU that torch can use. `make test` runs on the CPU.")'
-	$(PY) -m pytest -m cuda tests $(ARGS)
-	COURSE_DEVICE=cuda $(PY) -m pytest $(NBVAL) notebooks $(ARGS)
+test-gpu: $(READY) ## Run the CUDA tests, and the notebooks on the GPUs (BACKEND=)
+	@$(PY) -c 'import sys; from course_lib.gpus import gpu_problem; why = gpu_problem(); why and sys.exit(why + " `make test` runs on the CPU.")'
+	$(WITH_BACKEND) $(PY) -m pytest -m cuda tests $(ARGS)
+	$(WITH_BACKEND) COURSE_DEVICE=cuda $(PY) -m pytest $(NBVAL) notebooks $(ARGS)
+
+gpu-report: $(READY) ## Try everything on NCCL, even with one GPU, and write a report (ARGS=--help)
+	$(PY) tools/gpu_report.py $(ARGS)
 
 lint: $(READY) ## Run ruff on everything, and mypy on the source
 	$(PY) -m ruff check .
@@ -59,13 +68,13 @@ lint: $(READY) ## Run ruff on everything, and mypy on the source
 	$(PY) -m mypy
 
 notebooks: $(READY) ## Run the notebooks, and store their new outputs
-	COURSE_DEVICE=cpu $(PY) tools/refresh_notebooks.py $(or $(ARGS),notebooks/*.ipynb)
+	$(ON_CPU) $(PY) tools/refresh_notebooks.py $(or $(ARGS),notebooks/*.ipynb)
 
 run-cpu: $(READY) ## Run the demos under torchrun on gloo (NPROC=, DEMO=)
-	$(RUN_DEMO) --device=cpu $(ARGS)
+	$(NO_GPUS) $(RUN_DEMO) --device=cpu $(ARGS)
 
-run-gpu: $(READY) ## The same on NCCL, with a rank for each GPU
-	$(RUN_DEMO) --device=cuda $(ARGS)
+run-gpu: $(READY) ## The same on NCCL, with a rank for each GPU (BACKEND=)
+	$(WITH_BACKEND) $(RUN_DEMO) --device=cuda $(ARGS)
 
 bench: $(READY) ## Measure the figures in docs/benchmarks.md (ARGS= names some)
 	$(call extra,bench)

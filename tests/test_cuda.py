@@ -1,5 +1,10 @@
-"""The real twins on GPUs: with one for each rank (NCCL), and with one too few (gloo)."""
+"""The real twins on GPUs: with one for each rank (NCCL), and with one too few (gloo).
 
+With one GPU, NCCL gets one rank, which sends nothing. COURSE_BACKEND=nccl gives it two.
+"""
+
+import os
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -25,14 +30,38 @@ pytestmark = pytest.mark.cuda
 both_flavours = pytest.mark.parametrize("collectives", ["ordered", "native"])
 
 
-@pytest.fixture(scope="module", params=["nccl", "gloo"])
+@pytest.fixture(scope="module", params=["nccl", "gloo"], ids=["over_nccl", "over_gloo"])
 def cluster(request):
+    """tools/gpu_pieces.py selects tests by these ids."""
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     torch.ones(1, device="cuda")  # ranks must start even after the driver has touched CUDA
-    with Cluster(torch.cuda.device_count() + (request.param == "gloo"), "cuda") as cluster:
+    with open_cluster(request.param) as cluster:
         assert cluster.backend == request.param
         yield cluster
+
+
+@contextmanager
+def open_cluster(backend):
+    world_size = torch.cuda.device_count()
+    with pytest.MonkeyPatch.context() as patch:
+        if backend == "gloo":
+            patch.delenv("COURSE_BACKEND", raising=False)
+            world_size += 1
+        elif os.environ.get("COURSE_BACKEND") == "nccl":
+            world_size = max(2, world_size)
+        with Cluster(world_size, "cuda") as cluster:
+            yield cluster
+
+
+def test_the_ranks_really_talk_through_the_backend(cluster):
+    def job():
+        total = torch.tensor([dist.get_rank() + 1.0], device=current_device())
+        dist.all_reduce(total)
+        return str(dist.get_backend()), total.item()
+
+    N = cluster.world_size
+    assert cluster.run(job) == [(cluster.backend, N * (N + 1) / 2)] * N
 
 
 def test_ranks_spread_over_the_gpus_and_results_arrive_on_the_cpu(cluster):
