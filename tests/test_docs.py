@@ -1,4 +1,9 @@
+import os
 import re
+import shlex
+import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -7,23 +12,86 @@ from course_lib import compare
 from tests.support import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LOOPBACK = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# Unless it is told otherwise, torchrun sends its ranks to this machine's host name, which may not
+# resolve. Python runs this as each rank starts, so the test fails on any machine, and never hangs.
+NO_HOST_NAME = """
+import os
+if "RANK" in os.environ and os.environ["MASTER_ADDR"] != "127.0.0.1":
+    os._exit(3)
+"""
 
 
+def shell_blocks(page):
+    return re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.S)
+
+
+def torchrun_commands(page, containing=""):
+    """The page's torchrun commands, each as arguments for Python."""
+    lines = "".join(shell_blocks(page)).replace("\\\n", "").splitlines()
+    chosen = [line for line in lines if line.startswith("torchrun ") and containing in line]
+    return [["-m", "torch.distributed.run", *shlex.split(c, comments=True)[1:]] for c in chosen]
+
+
+def with_options(command, values):
+    """`command`, with other values for some options that it has."""
+    names = [word.partition("=")[0] for word in command]
+    assert values.keys() <= set(names)
+    pairs = zip(names, command, strict=True)
+    return [f"{name}={values[name]}" if name in values else word for name, word in pairs]
+
+
+def run_on_one_machine(tmp_path, *command):
+    (tmp_path / "sitecustomize.py").write_text(NO_HOST_NAME)
+    path = os.pathsep.join(map(str, [tmp_path, ROOT]))
+    settings = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": LOOPBACK, "TMPDIR": str(tmp_path)}
+    done = python(*command, cwd=tmp_path, PYTHONPATH=path, **settings)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
 def test_the_training_script_resumes_on_another_number_of_ranks(tmp_path):
     page = (ROOT / "docs" / "training.md").read_text(encoding="utf-8")
     (tmp_path / "train.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    first, second = torchrun_commands("training.md")
 
-    def train(ranks, steps):
-        launch = ("-m", "torch.distributed.run", *LOOPBACK, f"--nproc-per-node={ranks}")
-        done = python(*launch, "train.py", steps, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
-        assert done.returncode == 0, done.stderr
+    def train(command, steps):
+        """Only the number of steps is not the page's: over hundreds, rounding would build up."""
+        run_on_one_machine(tmp_path, *command[:-1], steps)
         return torch.load(tmp_path / "checkpoint.pt", weights_only=True)
 
-    assert train(3, 5)["optimizer"]["state"][0]["step"] == 5
-    resumed = train(2, 10)
+    assert train(first, 5)["optimizer"]["state"][0]["step"] == 5
+    resumed = train(second, 10)
     (tmp_path / "checkpoint.pt").unlink()
-    compare(train(1, 10), resumed).check()
+    compare(train(with_options(first, {"--nproc-per-node": 1}), 10), resumed).check()
+
+
+@pytest.mark.slow
+def test_the_demo_runs_under_the_documented_torchrun(tmp_path):
+    (command,) = torchrun_commands("demos.md", "--standalone")
+    output = run_on_one_machine(tmp_path, *command, "zero2", "--steps=2")
+    assert "world size 4, cpu, gloo" in output and "identical" in output
+
+
+@pytest.mark.parametrize("page", ["demos.md", "training.md"])
+def test_no_documented_torchrun_depends_on_this_machines_host_name(page):
+    commands = torchrun_commands(page)
+    assert commands
+    for command in commands:
+        assert "--local-addr=127.0.0.1" in command or "--nnodes=2" in command
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+def test_the_slurm_script_gives_each_rank_a_cpu():
+    (script,) = (block for block in shell_blocks("demos.md") if "#SBATCH" in block)
+    cpus = re.search(r"^#SBATCH --cpus-per-task=(\d+)", script, re.M)[1]
+    slurm = f'SLURM_CPUS_PER_TASK={cpus}; scontrol() {{ echo node0; }}; srun() {{ echo "$@"; }}\n'
+    for_srun, _, for_torchrun = subprocess.check_output(
+        ["bash", "-c", slurm + script], text=True
+    ).partition("torchrun")
+    assert f"--cpus-per-task={cpus}" in for_srun.split()
+    assert int(cpus) >= int(re.search(r"--nproc-per-node=(\d+)", for_torchrun)[1])
 
 
 def anchors(page):

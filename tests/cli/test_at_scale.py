@@ -15,6 +15,7 @@ from course_lib.cli import main
 from course_lib.experiments import load_text, long_run, saving
 from course_lib.experiments.methods import METHODS
 from tests.support import ROOT, all_end, eventually, python
+from tests.test_docs import torchrun_commands, with_options
 
 RELEASED = ROOT / "tests" / "data" / "demo_checkpoints"
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -31,7 +32,9 @@ def weights(output):
     return re.search(r"weights (\w+)", output)[1]
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "method", [m if m == "zero" else pytest.param(m, marks=pytest.mark.slow) for m in METHODS]
+)
 def test_a_run_that_stops_and_resumes_gives_the_same_bits(ranks, tmp_path, job, method):
     def run(**settings):
         return ranks(2).run(long_run.run, job(method, **settings))[0]
@@ -44,6 +47,7 @@ def test_a_run_that_stops_and_resumes_gives_the_same_bits(ranks, tmp_path, job, 
     assert straight.losses.items() < resumed.losses.items()
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_resumes_to_the_same_bits(ranks, tmp_path, job):
     folder, text = tmp_path / "saved", tmp_path / "my text.txt"
     args = ["-m", "course_lib", "demo", "zero", "--nproc=2", "--size=tiny", "--every=1"]
@@ -62,7 +66,7 @@ def test_a_run_that_is_killed_resumes_to_the_same_bits(ranks, tmp_path, job):
     assert f"Resuming from step {steps - 5}" in done.stdout, done.stderr
     straight = ranks(2).run(long_run.run, job("zero", steps=steps))[0]
     assert weights(done.stdout) == weights(straight.summary)
-    assert [file.name for file in folder.iterdir()] == ["zero.pt"]
+    assert [file.name for file in folder.iterdir() if file.name != saving.LOCK_NAME] == ["zero.pt"]
 
 
 def test_a_save_that_dies_halfway_leaves_the_old_checkpoint(tmp_path, monkeypatch):
@@ -94,6 +98,8 @@ def test_a_released_checkpoint_resumes_and_others_are_left_alone(ranks, tmp_path
     (path := tmp_path / "zero.pt").write_bytes((RELEASED / "zero.v1.pt").read_bytes())
     compare(run().losses, run(folder=tmp_path).losses, rtol=1e-4).check()  # float32, another CPU
     assert "whose text is" in refusal(text=load_text())
+    torch.save(torch.load(path) | {"job": None}, path)
+    assert "not a demo's checkpoint" in refusal()
     torch.save(torch.load(path) | {"format_version": 2}, path)
     assert "Upgrade" in refusal()
     path.write_bytes(path.read_bytes()[:1000])
@@ -105,6 +111,7 @@ def test_a_model_too_large_to_simulate_is_checked_small(ranks, job, capsys):
     assert "too large to simulate" in capsys.readouterr().out and list(result.losses) == [1]
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_that_share_no_folder(ranks, tmp_path, job):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -113,12 +120,14 @@ def test_two_torchrun_agents_that_share_no_folder(ranks, tmp_path, job):
     def agent(node):
         (folder := tmp_path / f"node {node}").mkdir()
         (folder / "text.txt").write_text(WORDS)
-        launch = ["--nnodes=2", f"--node-rank={node}", f"--nproc-per-node={2 - node}"]
-        launch += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-        demo = ["demo", "shampoo", "--size=tiny", "--steps=4", "--text=text.txt", "--checkpoint=c"]
-        command = [sys.executable, "-m", "torch.distributed.run", *launch, "-m", "--", "course_lib"]
+        here = {"--node-rank": node, "--nproc-per-node": 2 - node, "--master-port": port}
+        here |= {"--master-addr": "127.0.0.1", "--device": "cpu", "--checkpoint": "c"}
+        (documented,) = torchrun_commands("demos.md", "--node-rank")
+        command = with_options(documented, here | {"--size": "tiny", "--steps": 4})
+        command = ["shampoo" if word == "zero" else word for word in command]
+        command = [sys.executable, *command, "--text=text.txt"]
         environment = os.environ | {"COURSE_DEVICE": "cpu", "GLOO_SOCKET_IFNAME": LOOPBACK}
-        return subprocess.Popen(command + demo, cwd=folder, env=environment, stdout=subprocess.PIPE)
+        return subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE)
 
     agents = [agent(0), agent(1)]
     try:
@@ -129,7 +138,9 @@ def test_two_torchrun_agents_that_share_no_folder(ranks, tmp_path, job):
     assert [each.returncode for each in agents] == [0, 0] and "world size 3" in output
     expected = ranks(3).run(long_run.run, job("shampoo", steps=4))[0]
     assert weights(output) == weights(expected.summary)
-    assert [path.parent.parent.name for path in tmp_path.glob("*/c/*")] == ["node 0"]
+    saved = [path for path in tmp_path.glob("*/c/*") if path.name != saving.LOCK_NAME]
+    assert [path.parent.parent.name for path in saved] == ["node 0"]
+    assert not (tmp_path / "node 1" / "c").exists()
 
 
 @pytest.mark.parametrize(
