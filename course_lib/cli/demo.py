@@ -70,7 +70,7 @@ def _run(args: argparse.Namespace) -> int:
     world_size = _world_size(args.nproc, device)
     jobs = _long_jobs(args) if args.size or args.text or args.checkpoint or args.every else []
     if device == "cpu":  # Adam asks CUDA about its stream, which would take memory on GPU 0
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # Windows would take "" to mean unset
     if args.torchrun and not dist.is_torchelastic_launched():
         given = [f"--{key}={vars(args)[key]}" for key in _HANDED_ON if vars(args)[key]]
         name = [args.name] if args.name else []
@@ -88,10 +88,9 @@ def _world_size(nproc: int | None, device: str) -> int:
     return nproc or max(torch.cuda.device_count(), 1 + (os.environ.get("COURSE_BACKEND") == "nccl"))
 
 
-def _note(args: argparse.Namespace, message: object) -> None:
-    """Print it once, though under torchrun every rank gets here, and so does their launcher."""
-    if os.environ["RANK"] == "0" if dist.is_torchelastic_launched() else not args.torchrun:
-        print(f"note: {message}", file=sys.stderr)
+def _prints_notes(args: argparse.Namespace) -> bool:
+    """True in one process: every rank of a torchrun runs this command, as does its launcher."""
+    return os.environ["RANK"] == "0" if dist.is_torchelastic_launched() else not args.torchrun
 
 
 def _in_full(args: argparse.Namespace, device: str, launch: Launch) -> int:
@@ -100,13 +99,9 @@ def _in_full(args: argparse.Namespace, device: str, launch: Launch) -> int:
     flavours = [args.collectives] if args.collectives else get_args(Flavour)
     jobs = [(name, flavour) for name in names for flavour in flavours]
     steps, watched = range(1, args.steps + 1), sys.stderr.isatty()
-    kept = bytes_kept(names, _world_size(args.nproc, device), args.steps) * (1 + len(flavours))
-    if kept > _MANY_BYTES:
-        _note(
-            args,
-            f"To compare them, this demo keeps every rank's weights and state at every step: about "
-            f"{kept / 1e9:.1f} GB. Ask for fewer --steps, or add --size, which keeps only six.",
-        )
+    if _prints_notes(args):  # on other ranks, which have no GPU yet, simulating would use GPU 0
+        one_run = bytes_kept(names, _world_size(args.nproc, device), args.steps)
+        _note_memory(one_run * (1 + len(flavours)))
     backend, by_rank = launch(partial(_run_jobs, jobs, steps, watched))
     if not by_rank:
         return 0
@@ -127,6 +122,17 @@ def _in_full(args: argparse.Namespace, device: str, launch: Launch) -> int:
     return _finish(outcomes, demo.figure(outcomes, setting), args.plot)
 
 
+def _note_memory(kept: int) -> None:
+    """This replaces `KeptStatesWarning`, whose advice does not apply to a command."""
+    if kept > _MANY_BYTES:
+        print(
+            "note: To compare them, this demo keeps every rank's weights and state at every step: "
+            f"about {kept / 1e9:.1f} GB. Ask for fewer --steps, or add --size, which compares only "
+            "the first few.",
+            file=sys.stderr,
+        )
+
+
 def _run_jobs(jobs: Sequence[tuple[str, Flavour]], steps: range, watched: bool) -> list[Run]:
     show = watched and dist.get_rank() == 0
     with warnings.catch_warnings(action="ignore", category=KeptStatesWarning):
@@ -141,8 +147,8 @@ def _long_jobs(args: argparse.Namespace) -> list[long_run.Job]:
         raise ValueError(f"{args.name} has one fixed model. At scale, use: {', '.join(METHODS)}.")
     with warnings.catch_warnings(record=True, action="always") as notes:
         text = load_text(args.text)
-    for note in notes:
-        _note(args, note.message)
+    for note in notes if _prints_notes(args) else ():
+        print(f"note: {note.message}", file=sys.stderr)
     rest = args.size or "small", args.steps, text, args.collectives, args.checkpoint
     names = [args.name] if args.name else METHODS
     return [long_run.Job(name, *rest, args.every or 50) for name in names]

@@ -62,7 +62,7 @@ def launches(monkeypatch):
 @pytest.mark.parametrize("launcher", [[], ["--torchrun"]], ids=["cluster", "torchrun"])
 def test_a_demo_on_the_cpu_hides_the_gpus(launches, launcher):
     main(["demo", "zero2", "--device=cpu", *launcher])
-    assert launches == [""]
+    assert launches == ["-1"]
 
 
 def test_a_demo_says_beforehand_that_its_steps_will_fill_the_memory(launches, capsys):
@@ -70,6 +70,18 @@ def test_a_demo_says_beforehand_that_its_steps_will_fill_the_memory(launches, ca
     assert capsys.readouterr().err == ""
     main(["demo", "shampoo", "--device=cpu", "--steps=2000"])
     assert "GB. Ask for fewer --steps" in capsys.readouterr().err
+
+
+def test_only_rank_0_simulates_a_step_to_find_that_out(launches, monkeypatch):
+    asked = []
+    monkeypatch.setattr(demo_command, "bytes_kept", lambda *setting: asked.append(setting) or 0)
+    monkeypatch.setattr(demo_command.torchrun, "as_rank", lambda demo: demo())
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    for rank in "012":
+        monkeypatch.setenv("RANK", rank)
+        assert main(["demo", "zero", "--device=cpu"]) == 0
+    assert asked == [(["zero"], 3, 100)]
 
 
 @pytest.mark.parametrize(
