@@ -60,7 +60,7 @@ test-gpu: $(READY) ## Run the CUDA tests, and the notebooks on the GPUs (BACKEND
 	$(WITH_BACKEND) COURSE_DEVICE=cuda $(PY) -m pytest $(NBVAL) notebooks $(ARGS)
 
 gpu-report: $(READY) ## Try everything on NCCL, even with one GPU, and write a report (ARGS=--help)
-	$(PY) tools/gpu_report.py $(ARGS)
+	@$(PY) tools/gpu_report.py $(ARGS)
 
 lint: $(READY) ## Run ruff on everything, and mypy on the source
 	$(PY) -m ruff check .

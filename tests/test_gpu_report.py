@@ -72,6 +72,15 @@ def test_the_report_names_no_home_user_or_host(report):
     assert "~/x . of-<user>/ " in text and not [word for word in private if word in text]
 
 
+@pytest.mark.parametrize(
+    ("user", "text", "shown"),
+    [("ann", "cache_ann channel", "cache_<user> channel"), ("root", "L_root", "L_root")],
+)
+def test_a_users_name_is_told_from_other_words(tool, monkeypatch, user, text, shown):
+    monkeypatch.setattr(getpass, "getuser", lambda: user)
+    assert tool.anonymous(text) == shown
+
+
 @pytest.mark.slow
 def test_a_piece_is_stopped_at_its_limit_with_all_its_processes(report, tmp_path):
     stubborn = f"""

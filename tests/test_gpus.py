@@ -98,6 +98,9 @@ def test_the_demo_and_doctor_say_it(machine, monkeypatch, capsys, available):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 def test_make_test_gpu_says_it(machine):
+    # Only nvidia-smi reaches make's Python, so the cause depends on the installed build of torch.
+    if torch.version.cuda and torch.version.cuda.startswith("12."):
+        pytest.skip("a CUDA 12 build of torch accepts this driver")
     machine("V100", "550.54.15", "7.0")
     done = make("test-gpu", "VENV=", f"PYTHON={sys.executable}", CUDA_VISIBLE_DEVICES="")
     assert done.returncode and CU126 in done.stderr and "pytest" not in done.stdout

@@ -11,6 +11,7 @@ from importlib import metadata
 
 import torch
 import torch.distributed as dist
+from torch.cuda import nccl
 
 import course_lib
 from course_lib.gpus import gpu_problem, installed_gpus
@@ -24,6 +25,13 @@ def commit() -> str:
         return "unknown"
 
 
+def version_of(package: str) -> str:
+    try:
+        return f"{package} {metadata.version(package)}"
+    except metadata.PackageNotFoundError:
+        return f"{package} MISSING"
+
+
 def main() -> None:
     problem, installed = gpu_problem(), installed_gpus()
     has_nccl = dist.is_available() and dist.is_nccl_available()
@@ -34,12 +42,10 @@ def main() -> None:
         "Python": platform.python_version(),
         "torch": str(torch.__version__),
         "CUDA": torch.version.cuda or "not in this build",
-        "NCCL": ".".join(map(str, torch.cuda.nccl.version())) if has_nccl else "not in this build",
+        "NCCL": ".".join(map(str, nccl.version())) if has_nccl else "not in this build",
         "Driver": installed[0].driver if installed else "none",
         "GPUs": ", ".join(f"{gpus.count(gpu)} × {gpu}" for gpu in dict.fromkeys(gpus)) or "none",
-        "Packages": ", ".join(
-            f"{name} {metadata.version(name)}" for name in ("numpy", "ipykernel", "nbval", "pytest")
-        ),
+        "Packages": ", ".join(map(version_of, ("numpy", "ipykernel", "nbval", "pytest"))),
     }
     usable = 0 if problem else torch.cuda.device_count()
     print(json.dumps({"facts": facts, "gpus": usable, "problem": problem}))

@@ -56,7 +56,9 @@ def anonymous(text: str) -> str:
     with suppress(KeyError, OSError):  # in a container, the user may have no name
         names[getpass.getuser()] = "<user>"
     for name in filter(None, names):
-        text = re.sub(rf"(?<![A-Za-z\d]){re.escape(name)}(?![A-Za-z\d])", names[name], text)
+        # A name may follow an underscore, as in torchinductor_ann. Shampoo's L_root names nobody.
+        letter = r"\w" if name == "root" else r"[A-Za-z\d]"
+        text = re.sub(rf"(?<!{letter}){re.escape(name)}(?!{letter})", names[name], text)
     return text
 
 

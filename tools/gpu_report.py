@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         ranks, backend, problem = 2, "gloo, on the CPU", None
     else:
         settings = {"COURSE_DEVICE": "cuda", "COURSE_BACKEND": "nccl"}
-        backend = f"NCCL, on {machine['gpus']} of the GPUs, which ranks share if they are too few"
+        backend = f"NCCL (usable GPUs: {machine['gpus']}; ranks share them if they are too few)"
         problem = machine["problem"]
     facts = {**machine["facts"], "Backend asked for": backend}
 
