@@ -9,7 +9,7 @@ LIBRARY = ROOT / "course_lib"
 ALGORITHMS = ["data_parallel", "zero", "shampoo", "local_sgd", "adacons"]
 # A package may import only from those in the rows above its own.
 LAYERS = [
-    ["commands", "torch_internals"],
+    ["commands", "gpus", "torch_internals"],
     ["cluster", "collectives", "memory", "threads"],
     ["optimizers"],
     ALGORITHMS,

@@ -20,8 +20,6 @@ NOT_TORCHS = {
     *("_current_frames", "_getframe", "_exit", "_worker", "_DummyThread"),
     *("_kernel_spec", "_repr_mimebundle_"),
 }
-# This one import has still to be taken from `torch_internals.tree_map_only`.
-KNOWN = {("exercises/checker.py", "_pytree")}
 
 WITHOUT_INTERNALS = """
 import pkgutil, pytest, torch, torch.distributed as dist, torch.utils._python_dispatch as dispatch
@@ -84,7 +82,7 @@ def test_no_other_module_uses_a_private_name_of_torchs():
     }
     ours = set().union(*(defined for defined, _ in names.values()))
     used = {(file, n) for file, (_, taken) in names.items() for n in taken - ours - NOT_TORCHS}
-    assert used - KNOWN == set()
+    assert used == set()
 
 
 @pytest.mark.parametrize(

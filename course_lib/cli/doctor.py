@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import course_lib
+from course_lib import torch_internals
 from course_lib.cluster import Cluster, ClusterError, current_device
 from course_lib.collectives import real
 from course_lib.commands import course_command
@@ -40,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
         "system": f"{platform.platform()}, {os.cpu_count()} cores",
         "python": platform.python_version(),
         "torch": f"{torch.__version__} ({build})",
+        "torch lacks": "; ".join(torch_internals.missing()) or "nothing that the course uses",
         **{name: version or "MISSING" for name, version in versions.items()},
         "backends": ", ".join(backends) or "none",
         "GPUs": ", ".join(gpus) or ("none that torch can use" if installed else "none"),

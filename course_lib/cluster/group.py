@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from course_lib.commands import course_command
+from course_lib.gpus import gpu_problem
 
 __all__ = ["current_device"]
 
@@ -36,11 +37,10 @@ def choose_device(device: str | torch.device | None) -> str:
             f'{source} must be "cpu" or "cuda", not {name!r}. '
             "To choose among GPUs, set CUDA_VISIBLE_DEVICES."
         )
-    if name == "cuda" and not torch.cuda.is_available():
-        why = "sees no GPU" if torch.version.cuda else "was built without CUDA"
+    if name == "cuda" and (problem := gpu_problem()):
         raise ValueError(
-            f'{source} is "cuda", but torch {torch.__version__} {why}. Use "cpu", which runs the '
-            f"same code. To see what this machine has, run: {course_command('doctor')}"
+            f'{source} is "cuda", but that cannot work here. {problem} Use "cpu" meanwhile, which '
+            f"runs the same code. To see what this machine has, run: {course_command('doctor')}"
         )
     return name
 

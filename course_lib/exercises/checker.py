@@ -14,13 +14,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from course_lib.collectives import Trace
 from course_lib.exercises.feedback import Feedback, Status
 from course_lib.experiments import compare
 from course_lib.memory import held_bytes
 from course_lib.threads import one_thread
+from course_lib.torch_internals import tree_map_only
 from course_lib.views import Picture, grid, table, traffic
 from course_lib.views.picture import stack
 

@@ -14,7 +14,13 @@ from course_lib.experiments.models import (
 from course_lib.experiments.report import Match, Report
 from course_lib.experiments.runs import Run, progress
 from course_lib.experiments.text import Text, load_text, sample_text
-from course_lib.experiments.training import by_step, train_plain, train_real, train_simulated
+from course_lib.experiments.training import (
+    KeptStatesWarning,
+    by_step,
+    train_plain,
+    train_real,
+    train_simulated,
+)
 from course_lib.experiments.workloads import (
     Workload,
     char_transformer,
@@ -29,6 +35,7 @@ __all__ = [
     "Digits",
     "Divergence",
     "Fingerprints",
+    "KeptStatesWarning",
     "Match",
     "Measured",
     "Report",

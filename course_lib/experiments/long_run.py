@@ -56,6 +56,10 @@ class Job:
         return METHODS[self.method].real()(model, collectives=self.collectives)
 
     @property
+    def checkpoint(self) -> Path | None:
+        return self.folder / f"{self.method}.pt" if self.folder else None
+
+    @property
     def identity(self) -> dict[str, str]:
         """What a checkpoint must share with the job that resumes it."""
         codes = torch.cat([self.text.train, self.text.held_out]).int().numpy().tobytes()
@@ -76,10 +80,10 @@ def run(job: Job) -> Result:
 
 
 def run_all(jobs: Sequence[Job]) -> list[Result]:
-    """`run` each job in turn. No other demo can use their folders until the last one is done."""
+    """`run` each job in turn. No other demo can use their checkpoints until the last is done."""
     with ExitStack() as stack:
-        for folder in dict.fromkeys(job.folder for job in jobs if job.folder):
-            stack.enter_context(saving.reserved(folder))
+        for path in dict.fromkeys(job.checkpoint for job in jobs if job.checkpoint):
+            stack.enter_context(saving.reserved(path))
         return [_check_and_train(job) for job in jobs]
 
 
@@ -113,7 +117,7 @@ def _check(job: Job) -> Outcome:
 def _train(job: Job) -> tuple[dict[int, float], str]:
     rank, N, device = dist.get_rank(), dist.get_world_size(), current_device()
     workload, identity = job.workload(job.size), job.identity
-    path = job.folder and job.folder / f"{job.method}.pt"
+    path = job.checkpoint
     saved = saving.from_rank_0(partial(saving.load, path, identity)) if path else None
     model = workload.model().to(device)
     if saved:

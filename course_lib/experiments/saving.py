@@ -15,7 +15,6 @@ __all__: list[str] = []
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
-LOCK_NAME = ".lock"
 _ENTRIES = {"format_version", "job", "step", "losses", "model", "optimizer"}
 
 
@@ -34,22 +33,23 @@ def from_rank_0(work: Callable[[], T]) -> T:
 
 
 @contextmanager
-def reserved(folder: Path) -> Iterator[None]:
-    """On every rank: make `folder`, and keep other demos out of it.
+def reserved(path: Path) -> Iterator[None]:
+    """On every rank: make the folder of the checkpoint `path`, and keep other demos from that file.
 
     The operating system holds the lock for rank 0, and drops it when that process ends in any way.
     The lock's file stays, and means nothing by itself.
     """
+    folder = path.parent
 
     def reserve() -> None:
         if folder.exists() and not folder.is_dir():
             raise ValueError(f"{folder} is a file, but checkpoints need a folder.")
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            stack.enter_context(FileLock(folder / LOCK_NAME, timeout=0))
+            stack.enter_context(FileLock(path.with_suffix(".lock"), timeout=0))
         except Timeout:
             raise ValueError(
-                f"Another demo is using {folder}, and the two could overwrite each other's "
+                f"Another demo is using {path}, and the two would overwrite each other's "
                 "checkpoints. Wait for it to end, or choose another --checkpoint folder."
             ) from None
 

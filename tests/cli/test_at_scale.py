@@ -66,7 +66,7 @@ def test_a_run_that_is_killed_resumes_to_the_same_bits(ranks, tmp_path, job):
     assert f"Resuming from step {steps - 5}" in done.stdout, done.stderr
     straight = ranks(2).run(long_run.run, job("zero", steps=steps))[0]
     assert weights(done.stdout) == weights(straight.summary)
-    assert [file.name for file in folder.iterdir() if file.name != saving.LOCK_NAME] == ["zero.pt"]
+    assert [file.name for file in folder.iterdir() if file.suffix != ".lock"] == ["zero.pt"]
 
 
 def test_a_save_that_dies_halfway_leaves_the_old_checkpoint(tmp_path, monkeypatch):
@@ -138,7 +138,7 @@ def test_two_torchrun_agents_that_share_no_folder(ranks, tmp_path, job):
     assert [each.returncode for each in agents] == [0, 0] and "world size 3" in output
     expected = ranks(3).run(long_run.run, job("shampoo", steps=4))[0]
     assert weights(output) == weights(expected.summary)
-    saved = [path for path in tmp_path.glob("*/c/*") if path.name != saving.LOCK_NAME]
+    saved = [path for path in tmp_path.glob("*/c/*") if path.suffix != ".lock"]
     assert [path.parent.parent.name for path in saved] == ["node 0"]
     assert not (tmp_path / "node 1" / "c").exists()
 

@@ -20,6 +20,13 @@ def test_a_missing_package_comes_with_a_command_for_this_python(monkeypatch, cap
     assert shlex.split(command) == [sys.executable, "-m", "pip", "install", "nonesuch"]
 
 
+def test_a_private_name_that_torch_has_dropped_is_reported(monkeypatch, capsys):
+    monkeypatch.setattr(doctor, "_try_all_reduce", lambda device: True)
+    monkeypatch.delattr(torch._C, "_current_graph_task_id")
+    main(["doctor"])
+    assert "torch._C._current_graph_task_id (for watching a cluster)" in capsys.readouterr().out
+
+
 def test_a_failure_is_reported(monkeypatch, capsys):
     monkeypatch.setattr(torch.distributed, "is_available", lambda: False)
     assert main(["doctor"]) == 1

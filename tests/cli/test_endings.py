@@ -23,9 +23,9 @@ def own_environment(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
 
 
-def arguments(tmp_path, steps=2):
+def arguments(tmp_path, steps=2, method="zero"):
     options = ["--device=cpu", "--nproc=2", "--size=tiny", "--every=1", f"--steps={steps}"]
-    return ["demo", "zero", *options, f"--checkpoint={tmp_path}", f"--plot={tmp_path / 'p.png'}"]
+    return ["demo", method, *options, f"--checkpoint={tmp_path}", f"--plot={tmp_path / 'p.png'}"]
 
 
 @contextmanager
@@ -55,20 +55,21 @@ def training_under_torchrun(tmp_path):
 
 @pytest.mark.slow
 @posix_only
-def test_a_demo_keeps_others_out_of_its_folder_until_it_is_killed(tmp_path, capsys):
+def test_a_demo_keeps_others_from_its_checkpoint_until_it_is_killed(tmp_path, capsys):
     with training_under_torchrun(tmp_path) as (process, ranks):
         assert main(arguments(tmp_path)) == 2
-        assert f"error: Another demo is using {tmp_path}" in capsys.readouterr().err
+        assert f"error: Another demo is using {tmp_path / 'zero.pt'}" in capsys.readouterr().err
+        assert main(arguments(tmp_path, method="adacons")) == 0  # it has a file of its own
         process.kill()
         assert all_end(ranks)
     assert main(arguments(tmp_path, steps=1)) == 0
     assert "Resuming from step" in capsys.readouterr().out
 
 
-def test_a_folder_stays_locked_from_the_first_method_to_the_last(ranks, tmp_path):
+def test_checkpoints_stay_locked_from_the_first_method_to_the_last(ranks, tmp_path):
     def is_locked(job):
         try:
-            with saving.reserved(job.folder):
+            with saving.reserved(job.checkpoint):
                 return False
         except ValueError as error:
             return "Another demo" in str(error)
