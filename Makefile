@@ -22,10 +22,11 @@ ON_CPU := $(NO_GPUS) COURSE_DEVICE=cpu
 WITH_BACKEND := $(if $(BACKEND),COURSE_BACKEND=$(BACKEND))
 PYTEST_ON_CPU := $(ON_CPU) OMP_NUM_THREADS=1 $(PY) -m pytest $(WORKERS) --ignore=tests/browser
 RUN_DEMO := $(PY) -m course_lib demo $(DEMO) --torchrun $(if $(NPROC),--nproc=$(NPROC))
+COLAB := build/colab
 extra = $(if $(VENV),$(PY) -m pip install --quiet --constraint constraints.txt --editable '.[$(1)]')
 
 .DEFAULT_GOAL := help
-.PHONY: help install lab test test-all test-slow test-browser test-gpu gpu-report lint notebooks run-cpu run-gpu bench site
+.PHONY: help install lab test test-all test-slow test-browser test-colab test-gpu gpu-report lint notebooks run-cpu run-gpu bench site
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
@@ -50,9 +51,23 @@ test-all: test test-slow ## Run `make test`, and then the slow tests
 test-slow: $(READY) ## Run only the tests that `make test` leaves out
 	$(PYTEST_ON_CPU) -m slow tests $(ARGS)
 
-test-browser: $(READY) ## Drive a lesson in real JupyterLab, under headless Chromium
+test-browser: $(READY) ## Drive the lessons in real JupyterLab, under headless Chromium
 	$(call extra,browser)
 	$(ON_CPU) $(PY) -m pytest tests/browser $(ARGS)
+
+test-colab: $(COLAB)/.installed ## Run the lessons on Colab's versions of IPython, ipywidgets and more
+	$(ON_CPU) OMP_NUM_THREADS=1 $(COLAB)/bin/python -m pytest $(WORKERS) $(NBVAL) notebooks tests/cluster/test_magic.py $(ARGS)
+
+# Colab breaks if its packages are replaced. grep prints any that installing the course has changed.
+$(COLAB)/.installed: pyproject.toml tests/data/colab-packages.txt
+	$(PYTHON) -m venv --clear $(COLAB)
+	$(if $(TORCH_INDEX),$(COLAB)/bin/pip install --quiet --constraint constraints.txt --no-deps --index-url $(TORCH_INDEX) torch)
+	$(COLAB)/bin/pip install --quiet --requirement tests/data/colab-packages.txt $$(grep '^torch==' constraints.txt) pytest-xdist
+	$(COLAB)/bin/pip freeze --all > $(COLAB)/before.txt
+	$(COLAB)/bin/pip install --quiet --editable .
+	$(COLAB)/bin/pip freeze --all > $(COLAB)/after.txt
+	! grep -v -x -F -f $(COLAB)/after.txt $(COLAB)/before.txt
+	@touch $@
 
 test-gpu: $(READY) ## Run the CUDA tests, and the notebooks on the GPUs (BACKEND=)
 	@$(PY) -c 'import sys; from course_lib.gpus import gpu_problem; why = gpu_problem(); why and sys.exit(why + " `make test` runs on the CPU.")'

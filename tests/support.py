@@ -8,15 +8,22 @@ import sys
 import time
 from pathlib import Path
 
-import nbformat
 import psutil
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-WORLD_SIZES = [1, 2, 3, 4, 8]
+
+
+def slow(*values):
+    """Parameters that `make test` leaves to `make test-all`."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+WORLD_SIZES = [1, 3, *slow(2, 4, 8)]
 
 
 def reference(name):
@@ -58,6 +65,8 @@ def _replay(optimizer, models, grads, lrs):
 
 
 def cells(notebook):
+    import nbformat  # it takes seconds, and every rank that runs a test's job imports this module
+
     return nbformat.read(notebook, as_version=4).cells
 
 

@@ -1,9 +1,12 @@
 import shutil
 import zipfile
 
+import pytest
+
 from tests.support import NOTEBOOKS, ROOT, python
 
 
+@pytest.mark.slow
 def test_a_wheel_has_everything_and_works_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for name in ("course_lib", "notebooks"):

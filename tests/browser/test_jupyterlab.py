@@ -1,11 +1,13 @@
-"""Real JupyterLab in headless Chromium: run a lesson, move every control, and see it redraw.
+"""Real JupyterLab in headless Chromium, on a small laptop's screen.
 
-`make test-browser` does lesson 02. With LESSONS=all it does each lesson in both themes, and leaves
+`make test-browser` opens every lesson untrusted. Then it runs each, moves every slider, saves it,
+shuts its kernel down, and opens it again. With LESSONS=all it does that in both themes, and leaves
 a picture of every output in results/browser. CHROMIUM names the browser, if it is not on the PATH.
 """
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -21,11 +23,16 @@ playwright = pytest.importorskip("playwright.sync_api", reason="make test-browse
 EVERYTHING = os.environ.get("LESSONS") == "all"
 BROWSERS = [os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"]
 OUTPUTS = ".jp-CodeCell .jp-OutputArea"
+WIDGET = "application/vnd.jupyter.widget-view+json"
+each_notebook = pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
 
 
 @pytest.fixture(params=["Light", "Dark"] if EVERYTHING else ["Light"])
 def lab(request, tmp_path):
-    """The address of a student edition, served by `python -m course_lib lab`; and its theme."""
+    """The address of a student edition, served by `python -m course_lib lab`; and its theme.
+
+    Its Jupyter has trusted nothing yet, as in a fresh clone.
+    """
     for name, values in {
         "apputils-extension/themes": {"theme": f"JupyterLab {request.param}"},
         "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
@@ -61,16 +68,24 @@ def page():
     with playwright.sync_playwright() as driver:
         quiet = ["--disable-background-networking", "--disable-component-update"]
         browser = driver.chromium.launch(executable_path=browser_path, args=quiet)
-        page = browser.new_page(viewport={"width": 1300, "height": 1200})
+        page = browser.new_page(viewport={"width": 1280, "height": 720})
         page.set_default_timeout(120_000)
         yield page
         browser.close()
 
 
+def wait_for_status(page, text):
+    page.locator(".jp-StatusBar-Widget, #jp-main-statusbar").get_by_text(text).first.wait_for()
+
+
+def choose(page, menu, item):
+    page.get_by_role("menuitem", name=menu, exact=True).click()
+    page.locator(f'.lm-Menu-itemLabel:text-is("{item}")').click()
+
+
 def run_all(page, notebook):
-    page.locator(".jp-StatusBar-Widget, #jp-main-statusbar").get_by_text("| Idle").wait_for()
-    page.get_by_role("menuitem", name="Run", exact=True).click()
-    page.locator('.lm-Menu-itemLabel:text-is("Run All Cells")').click()
+    wait_for_status(page, "| Idle")
+    choose(page, "Run", "Run All Cells")
     page.locator('.jp-InputPrompt:has-text("*")').first.wait_for()
     last = sum(cell.cell_type == "code" for cell in cells(notebook))
     page.locator(f'.jp-InputPrompt:text-is("[{last}]:")').wait_for(timeout=300_000)
@@ -78,7 +93,7 @@ def run_all(page, notebook):
 
 def redraws(widget, move):
     """The seconds until the picture changed, or None if it did not."""
-    canvas = widget.locator(".widget-html-content")
+    canvas = widget.locator(".widget-html-content").first
     before, started = canvas.inner_html(), time.monotonic()
     move()
     return (
@@ -86,33 +101,87 @@ def redraws(widget, move):
     )
 
 
-@pytest.mark.parametrize(
-    "notebook", NOTEBOOKS if EVERYTHING else NOTEBOOKS[2:3], ids=lambda p: p.stem
-)
-def test_a_lesson_runs_and_its_widgets_redraw(lab, page, notebook):
+def stored(notebook, pattern):
+    outputs = [out.get("data", {}) for cell in cells(notebook) for out in cell.get("outputs", [])]
+    return sum(
+        len(re.findall(pattern, f"{list(data)} {data.get('text/html')}")) for data in outputs
+    )
+
+
+def assert_every_picture_shows(page, notebook):
+    images = page.locator(f"{OUTPUTS} img:visible")
+    playwright.expect(images).to_have_count(stored(notebook, "<img |'image/png'"), timeout=60_000)
+    assert eventually(lambda: all(images.evaluate_all("all => all.map(i => i.naturalWidth)")))
+    cut_off = page.locator(f"{OUTPUTS} div:visible").evaluate_all(
+        """all => all.filter(div => div.scrollWidth > div.clientWidth + 1
+                                 && getComputedStyle(div).overflowX == 'auto')
+                     .map(div => div.outerHTML.slice(0, 60) + div.innerText.slice(0, 100))"""
+    )
+    assert cut_off == []
+
+
+def assert_widgets_are_still_pictures(page, notebook):
+    notes = page.locator(f"{OUTPUTS} i:visible").filter(has_text="to get the controls")
+    playwright.expect(notes).to_have_count(stored(notebook, "to get the controls"))
+    assert page.get_by_text("Error displaying widget").filter(visible=True).count() == 0
+    assert_every_picture_shows(page, notebook)
+
+
+def photograph(page, name):
+    for number, output in enumerate(page.locator(OUTPUTS).all() if EVERYTHING else ()):
+        if output.locator("table, img").count():
+            output.screenshot(path=ROOT / "results" / "browser" / f"{name}_{number:02}.png")
+
+
+def test_a_fresh_untrusted_copy_shows_every_picture(lab, page):
+    for notebook in NOTEBOOKS:
+        page.goto(f"{lab[0].format(notebook.name)}&reset")
+        page.locator(OUTPUTS).first.wait_for(state="attached")
+        page.locator('[title^="Notebook not trusted"], [title^="Active cell trusted"]').wait_for()
+        assert page.locator(f"{OUTPUTS} style").count() == 0  # JupyterLab has stripped them
+        assert_widgets_are_still_pictures(page, notebook)
+
+
+@each_notebook
+def test_a_lesson_runs_and_redraws_and_shows_its_pictures_when_reopened(
+    lab, page, notebook, tmp_path
+):
     address, theme = lab
     page.goto(address.format(notebook.name))
     run_all(page, notebook)
     assert page.locator('[data-mime-type="application/vnd.jupyter.stderr"]').count() == 0
     assert page.locator("mjx-merror").count() == 0
 
-    stored = [str(cell.get("outputs")) for cell in cells(notebook)]
+    count = stored(notebook, "to get the controls")
     widgets = page.locator(OUTPUTS).filter(has=page.locator(".widget-html-content"))
-    playwright.expect(widgets).to_have_count(sum("to get the controls" in text for text in stored))
-    for number, output in enumerate(page.locator(OUTPUTS).all() if EVERYTHING else ()):
-        if output.locator("table, img").count():
-            output.screenshot(
-                path=ROOT / "results" / "browser" / f"{notebook.stem}_{theme}_{number:02}.png"
-            )
+    playwright.expect(widgets).to_have_count(count)
+    playwright.expect(page.locator(".course-still:visible")).to_have_count(0)
+    assert_every_picture_shows(page, notebook)
+    photograph(page, f"{notebook.stem}_{theme}")
 
+    screen = page.locator(".jp-Notebook .jp-WindowedPanel-outer").bounding_box()["height"]
     for widget in widgets.all():
+        first_picture = widget.locator("img:visible, table:visible").first.bounding_box()
+        assert first_picture["y"] + first_picture["height"] - widget.bounding_box()["y"] < screen
         times = []
         for handle in widget.locator(".noUi-handle").all():
-            key = (
-                "ArrowRight"
-                if handle.get_attribute("aria-valuenow") != handle.get_attribute("aria-valuemax")
-                else "ArrowLeft"
+            at_the_end = handle.get_attribute("aria-valuenow") == handle.get_attribute(
+                "aria-valuemax"
             )
+            key = "ArrowLeft" if at_the_end else "ArrowRight"
             times.append(redraws(widget, lambda handle=handle, key=key: handle.press(key)))
         assert any(times)  # one control may have no effect at the others' settings
         print(f"{notebook.stem}: the slowest redraw took {max(filter(None, times)):.2f} s")
+
+    copy = tmp_path / "lessons" / notebook.name
+    before = copy.read_bytes()
+    choose(page, "File", "Save Notebook")
+    assert eventually(lambda: copy.read_bytes() != before and copy.read_bytes().endswith(b"}\n"))
+    assert copy.read_text(encoding="utf-8").count(f'"{WIDGET}": {{') == count
+    choose(page, "Kernel", "Shut Down Kernel")
+    wait_for_status(page, "No Kernel")
+    page.goto(address.format(notebook.name))
+    wait_for_status(page, "| Idle")
+    dead = page.get_by_text("Error displaying widget: model not found")
+    playwright.expect(dead).to_have_count(count, timeout=60_000)  # they are there, but hidden
+    assert_widgets_are_still_pictures(page, notebook)

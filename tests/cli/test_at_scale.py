@@ -106,6 +106,7 @@ def test_a_released_checkpoint_resumes_and_others_are_left_alone(ranks, tmp_path
     assert "cannot be read" in refusal()
 
 
+@pytest.mark.slow
 def test_a_model_too_large_to_simulate_is_checked_small(ranks, job, capsys):
     result = ranks(2).run(long_run.run, job("data_parallel", size="medium", steps=1))[0]
     assert "too large to simulate" in capsys.readouterr().out and list(result.losses) == [1]

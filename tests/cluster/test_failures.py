@@ -206,6 +206,7 @@ def test_unwatched_a_skipped_collective_times_out():
         assert_works(cluster)
 
 
+@pytest.mark.slow
 @frees_blocked_ranks
 def test_recoveries_leak_nothing(cluster):
     def descriptors():

@@ -26,6 +26,7 @@ print(cluster.run(lambda: dist.get_rank()))
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start_method", [None, "spawn"])
 def test_a_script_without_a_main_guard_runs_once_and_leaves_nothing(tmp_path, start_method):
     temp = tmp_path / ("a temp folder with spaces " + "and a long name " * 4).strip()
@@ -36,6 +37,7 @@ def test_a_script_without_a_main_guard_runs_once_and_leaves_nothing(tmp_path, st
     assert not list(temp.glob("course-ranks-*"))
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_hostname_that_does_not_resolve():
     namespace = ["unshare", "--uts", "--map-root-user"]
@@ -84,6 +86,7 @@ def test_a_forgotten_cluster_ends():
     assert all_end(forgotten)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_launcher", [False, True])
 def test_killing_the_driver_ends_busy_ranks(tmp_path, with_launcher):
     script = (

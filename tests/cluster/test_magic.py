@@ -201,6 +201,7 @@ def test_a_deadlock_shows_the_cells_lines_and_can_be_caught(notebook):
     assert "  line 3, in job: dist.barrier()\n      from line 2: if rank == 0: job()" in shown.text
 
 
+@pytest.mark.slow
 def test_a_second_notebook_runs_beside_it_and_a_restart_ends_its_ranks(notebook):
     second = Notebook()
     try:

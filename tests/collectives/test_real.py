@@ -158,6 +158,7 @@ def test_bad_calls_are_refused(ranks, call, message):
         ranks(2).run(call)
 
 
+@pytest.mark.slow
 def test_a_collective_inside_torch_compile(ranks):
     def job():
         compiled = torch.compile(lambda x: real.all_reduce(2 * x) + 1, backend="eager")

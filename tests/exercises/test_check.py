@@ -11,7 +11,7 @@ from course_lib.exercises import EXERCISES, check
 from course_lib.exercises.checker import Case, Mistake, grade
 from course_lib.exercises.collectives import inputs
 from course_lib.zero import adam_update, shard_of
-from tests.support import NOTEBOOKS, cells, solutions
+from tests.support import NOTEBOOKS, cells, slow, solutions
 
 
 def by_name(sources):
@@ -38,7 +38,7 @@ def test_every_exercise_has_a_stub_and_a_solution():
     assert STUBS.keys() == SOLUTIONS.keys() == EXERCISES.keys()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *slow(1, 2)])
 @pytest.mark.parametrize("name", EXERCISES)
 def test_the_solution_passes_and_the_stub_is_not_attempted(name, seed):
     assert check(define(SOLUTIONS[name], name), seed=seed).status == "passed"

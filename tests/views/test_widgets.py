@@ -23,7 +23,7 @@ from course_lib.views import (
 from course_lib.views.sketch import WIDEST, Axes
 from course_lib.zero import flatten
 from tests.lessons.kernel import LESSONS
-from tests.support import cells, svg_of
+from tests.support import cells, slow, svg_of
 from tests.zero.test_step import ADAM, problem, train_simulated
 
 PARAMS, X, Y = problem(4, inputs=3, hidden=2, outputs=1, steps=1)
@@ -73,7 +73,10 @@ def no_curve_leaves_its_axes(monkeypatch):
     monkeypatch.setattr(Axes, "__call__", checked)
 
 
-@pytest.mark.parametrize("name", WIDGETS)
+MANY_CONTROLS = ("blocking", "planner", "schedule")
+
+
+@pytest.mark.parametrize("name", [*sorted(WIDGETS.keys() - MANY_CONTROLS), *slow(*MANY_CONTROLS)])
 def test_every_extreme_draws_and_every_control_matters(name, no_curve_leaves_its_axes):
     widget = WIDGETS[name]()
     controls = widget.controls

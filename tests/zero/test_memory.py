@@ -44,6 +44,7 @@ def measure(make, **keywords):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("collectives", ["ordered", "native"])
 @pytest.mark.parametrize("n", [2, 4])
 @pytest.mark.parametrize(
