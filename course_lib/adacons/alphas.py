@@ -31,7 +31,16 @@ def compute_alphas(
     momentum: float = 0.99,
     unsort: Unsort = "published",
 ) -> Alphas:
-    """`smoothed` is the last step's, or None at the first."""
+    """Smooth the ranks' raw values over steps, and divide by their sum.
+
+    Batches are dealt at random, so a running average for each *rank* would mean nothing. The raw
+    values are sorted, and the average is kept for each *place*: lowest, second lowest, and so on.
+    `smoothed` is those averages from the last step, or None at the first.
+
+    `unsort` says how they are handed back. "inverse" gives each rank the average of its own place.
+    "published" applies the sorting permutation again, as the authors' code does, and so can give a
+    rank the average of another's place.
+    """
     check_settings(momentum, unsort)
     ascending, order = raw.sort(stable=True)
     M = ascending if smoothed is None else momentum * smoothed + (1 - momentum) * ascending

@@ -1,7 +1,17 @@
 """Local SGD: each rank steps alone, and after a round of h steps they average their weights."""
 
+from course_lib.local_sgd.plain import local_sgd_step, simulated_local_sgd_step
 from course_lib.local_sgd.real import LocalSGD
 from course_lib.local_sgd.schedule import QuadraticRule, Round, lr_curve, plan_rounds
 from course_lib.local_sgd.simulated import SimulatedLocalSGD
 
-__all__ = ["LocalSGD", "QuadraticRule", "Round", "SimulatedLocalSGD", "lr_curve", "plan_rounds"]
+__all__ = [
+    "LocalSGD",
+    "QuadraticRule",
+    "Round",
+    "SimulatedLocalSGD",
+    "local_sgd_step",
+    "lr_curve",
+    "plan_rounds",
+    "simulated_local_sgd_step",
+]

@@ -2,12 +2,15 @@
 
 from course_lib.shampoo.blocks import Block, assign_blocks, matrix_shape, tile
 from course_lib.shampoo.checkpoint import Moments
+from course_lib.shampoo.order import BlockOrder
+from course_lib.shampoo.plain import shampoo_step, simulated_shampoo_step
 from course_lib.shampoo.real import Shampoo
 from course_lib.shampoo.simulated import SimulatedShampoo
 from course_lib.shampoo.update import BlockState, Settings, inverse_root, update_block
 
 __all__ = [
     "Block",
+    "BlockOrder",
     "BlockState",
     "Moments",
     "Settings",
@@ -16,6 +19,8 @@ __all__ = [
     "assign_blocks",
     "inverse_root",
     "matrix_shape",
+    "shampoo_step",
+    "simulated_shampoo_step",
     "tile",
     "update_block",
 ]

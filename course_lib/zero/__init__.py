@@ -1,10 +1,17 @@
 """ZeRO: data parallelism in which each rank keeps only its share of the optimizer's state."""
 
+from course_lib.collectives.flat import flatten, shard_of, unflatten
 from course_lib.zero.formulas import memory_per_rank
 from course_lib.zero.layout import assign_tensors
-from course_lib.zero.partition import flatten, shard_of, unflatten
-from course_lib.zero.real import Zero, zero2_step
-from course_lib.zero.simulated import SimulatedZero, simulated_zero2_step
+from course_lib.zero.plain import (
+    own_shards,
+    sharded_step,
+    simulated_sharded_step,
+    simulated_zero2_step,
+    zero2_step,
+)
+from course_lib.zero.real import Zero
+from course_lib.zero.simulated import SimulatedZero
 from course_lib.zero.update import Zero2State, adam_update, mlp, mlp_gradient
 
 __all__ = [
@@ -17,7 +24,10 @@ __all__ = [
     "memory_per_rank",
     "mlp",
     "mlp_gradient",
+    "own_shards",
     "shard_of",
+    "sharded_step",
+    "simulated_sharded_step",
     "simulated_zero2_step",
     "unflatten",
     "zero2_step",

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from course_lib.zero.partition import flatten, unflatten
+from course_lib.collectives.flat import flatten, unflatten
 
 __all__ = ["Zero2State", "adam_update", "mlp", "mlp_gradient"]
 

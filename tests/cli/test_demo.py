@@ -32,7 +32,7 @@ def test_it_prints_a_table_and_saves_a_plot(tmp_path, launcher):
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", [[], ["--torchrun"]], ids=["cluster", "torchrun"])
 def test_a_mismatch_fails_the_run(tmp_path, launcher):
-    broken_library(tmp_path, "zero/real.py", "g_shard / N", "g_shard")
+    broken_library(tmp_path, "zero/plain.py", "g_shard / N", "g_shard")
     done, _ = demo(tmp_path, "zero2", "--nproc=2", *launcher, cwd=tmp_path)
     assert done.returncode == 1
     assert done.stdout.count("MISMATCH") == 2 and "step 0 › rank 0" in done.stdout

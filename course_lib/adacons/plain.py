@@ -1,0 +1,107 @@
+"""One step of AdaCons, as both twins. Read this file first.
+
+Data parallelism steps along ḡ, the mean of the ranks' gradients. AdaCons steps along the
+*aggregate* Σ αᵢ·gᵢ/‖gᵢ‖, in which every gradient is scaled to a length of 1 and given a weight.
+Those weights, the *alphas*, come from the raw values ⟨ḡ, gᵢ⟩/‖gᵢ‖, which say how well each gradient
+agrees with the mean. `compute_alphas` smooths them over steps, and makes them add up to 1.
+
+The alphas need ḡ, and the aggregate needs the alphas, so it seems that the gradient must be sent
+twice. But an all-to-all gives each rank one shard of *every* gradient, and both are sums that can
+be worked out shard by shard. So this step sends hardly more than one all-reduce does.
+
+`AdaCons` takes the same step, and can also do it the published way, with two all-reduces.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from course_lib.adacons.alphas import Alphas, Unsort, compute_alphas, per_length, products
+from course_lib.collectives import real, simulated
+from course_lib.collectives.backend import rank_and_world_size
+from course_lib.collectives.flat import copy_into, flatten, gradients
+from course_lib.threads import one_thread
+
+__all__ = ["adacons_step", "simulated_adacons_step"]
+
+
+def adacons_step(
+    params: Sequence[Tensor],  # the model's parameters
+    optimizer: Optimizer,  # an ordinary one, over those
+    last: Alphas | None,  # what the last step returned, or None at the first
+    momentum: float = 0.99,  # of the alphas' running average
+    unsort: Unsort = "published",  # see `compute_alphas`
+) -> Alphas:
+    """Call it on every rank, after backward. Every rank gets the same alphas."""
+    _, N = rank_and_world_size()
+
+    # 1. Get a shard of every gradient. Row i is rank i's.
+    g = flatten(gradients(params))
+    arrived = real.all_to_all(g)
+    rows = arrived.view(N, -1)
+
+    # 2. Add up the shards' parts of ⟨ḡ, gᵢ⟩ and ‖gᵢ‖².
+    parts = products(rows)
+    sums = real.all_reduce(parts)
+
+    # 3. Weigh the rows, for one shard of the aggregate.
+    alphas, shard = weigh(rows, sums, last, momentum, unsort)
+
+    # 4. Collect the whole aggregate.
+    aggregate = real.all_gather(shard)
+
+    # 5. Step with it, in place of the rank's own gradient.
+    copy_into(gradients(params), aggregate)
+    optimizer.step()
+    return alphas
+
+
+@one_thread()
+def simulated_adacons_step(
+    params: Sequence[Sequence[Tensor]],
+    optimizer: Sequence[Optimizer],
+    last: Sequence[Alphas | None],
+    momentum: float = 0.99,
+    unsort: Unsort = "published",
+) -> list[Alphas]:
+    """`adacons_step` for all ranks. The first three arguments and the result are lists by rank."""
+    N = len(optimizer)
+    ranks = range(N)
+
+    # 1. Get a shard of every gradient. Row i is rank i's.
+    g = [flatten(gradients(params[r])) for r in ranks]
+    arrived = simulated.all_to_all(g)
+    rows = [arrived[r].view(N, -1) for r in ranks]
+
+    # 2. Add up the shards' parts of ⟨ḡ, gᵢ⟩ and ‖gᵢ‖².
+    parts = [products(rows[r]) for r in ranks]
+    sums = simulated.all_reduce(parts)
+
+    # 3. Weigh the rows, for one shard of the aggregate.
+    weighed = [weigh(rows[r], sums[r], last[r], momentum, unsort) for r in ranks]
+    alphas, shard = zip(*weighed, strict=True)
+
+    # 4. Collect the whole aggregate.
+    aggregate = simulated.all_gather(shard)
+
+    # 5. Step with it, in place of the rank's own gradient.
+    for r in ranks:
+        copy_into(gradients(params[r]), aggregate[r])
+        optimizer[r].step()
+    return list(alphas)
+
+
+def weigh(
+    rows: Tensor,  # N × k: one shard of every rank's gradient
+    sums: Tensor,  # 2 × N: ⟨ḡ, gᵢ⟩ and ‖gᵢ‖² for the whole gradients
+    last: Alphas | None,
+    momentum: float,
+    unsort: Unsort,
+) -> tuple[Alphas, Tensor]:
+    """The alphas, and this shard of Σ αᵢ·gᵢ/‖gᵢ‖. It sends nothing."""
+    dots, squares = sums
+    raw = per_length(dots, squares)  # ⟨ḡ, gᵢ⟩/‖gᵢ‖
+    alphas = compute_alphas(raw, last.smoothed if last else None, momentum, unsort)
+    weights = per_length(alphas.normalized, squares)  # αᵢ/‖gᵢ‖
+    return alphas, weights.to(rows.dtype) @ rows
