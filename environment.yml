@@ -8,6 +8,7 @@ dependencies:
   - python>=3.11,<3.14
   - pytorch>=2.11
   - numpy>=1.26
+  - beautifulsoup4>=4.12
   - cloudpickle>=3.0
   - filelock>=3.12
   - ipywidgets>=8.1

@@ -14,7 +14,7 @@ from benchmarks.sweeps import SEEDS, linear_decay, spread, tune
 from course_lib.adacons import SimulatedAdaCons
 from course_lib.data_parallel import SimulatedDataParallelOptimizer
 from course_lib.experiments import digits_mlp, mislabelled, train_simulated
-from course_lib.experiments.regression import METHODS, Regression
+from course_lib.experiments.data.regression import METHODS, Regression
 from course_lib.threads import one_thread
 
 UPDATES, DIGITS_STEPS, DIGITS_RANKS, POINTS = 500, 100, 8, 50

@@ -6,7 +6,7 @@ from benchmarks import shipping
 from benchmarks.measure import print_table
 from benchmarks.sweeps import SEEDS, spread, tune
 from course_lib.experiments import char_transformer, train_simulated
-from course_lib.experiments.methods import METHODS, WARM_UP, Method
+from course_lib.experiments.training.methods import METHODS, WARM_UP, Method
 from course_lib.local_sgd import lr_curve
 
 RANKS, STEPS = 4, 120

@@ -12,8 +12,8 @@ from torch import nn
 from benchmarks.contenders import Pair
 from benchmarks.traffic import loopback_bytes
 from course_lib.cluster import current_device
-from course_lib.experiments.models import CharTransformer, deep_linear
-from course_lib.experiments.runs import clock
+from course_lib.experiments.data.models import CharTransformer, deep_linear
+from course_lib.experiments.training.runs import clock
 
 WARM_UP, ROUNDS, STEPS = 4, 21, 4
 

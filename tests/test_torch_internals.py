@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 from course_lib import torch_internals
-from course_lib.cluster import Cluster, ClusterError, signatures
+from course_lib.cluster import Cluster, ClusterError
+from course_lib.cluster.watch import signatures
 from tests.cluster.jobs import assert_works
 from tests.support import ROOT, python
 

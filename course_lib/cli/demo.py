@@ -22,11 +22,12 @@ from course_lib.cli.ranks import on_ranks
 from course_lib.cluster import group
 from course_lib.collectives import Flavour
 from course_lib.commands import course_command
-from course_lib.experiments import load_text, long_run
-from course_lib.experiments.demos import DEMOS, Outcome, bytes_kept, judge
-from course_lib.experiments.methods import METHODS
-from course_lib.experiments.runs import Run, progress
-from course_lib.experiments.training import KeptStatesWarning
+from course_lib.experiments import load_text
+from course_lib.experiments.demos import long_run
+from course_lib.experiments.demos.judging import DEMOS, Outcome, bytes_kept, judge
+from course_lib.experiments.training.loops import KeptStatesWarning
+from course_lib.experiments.training.methods import METHODS
+from course_lib.experiments.training.runs import Run, progress
 from course_lib.gpus import gpu_problem
 
 __all__: list[str] = []

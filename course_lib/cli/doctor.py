@@ -19,7 +19,7 @@ from course_lib.gpus import gpu_problem, installed_gpus
 __all__: list[str] = []
 
 _PACKAGES = (
-    *("numpy", "cloudpickle", "filelock", "jupyterlab", "ipywidgets"),
+    *("numpy", "beautifulsoup4", "cloudpickle", "filelock", "jupyterlab", "ipywidgets"),
     *("matplotlib", "nbval", "scikit-learn", "tqdm"),
 )
 

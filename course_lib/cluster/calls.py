@@ -7,8 +7,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from course_lib.cluster import board, diagnosis, disk, output, stacks
-from course_lib.cluster.counting import CountingLookout
 from course_lib.cluster.errors import (
     ClusterError,
     Interrupted,
@@ -17,9 +15,12 @@ from course_lib.cluster.errors import (
     describe_exit,
     name_ranks,
 )
-from course_lib.cluster.lookout import Lookout
-from course_lib.cluster.messages import Abort, Call, Inspect
-from course_lib.cluster.team import Replies, Team, any_failed
+from course_lib.cluster.processes import disk, output
+from course_lib.cluster.processes.messages import Abort, Call, Inspect
+from course_lib.cluster.processes.team import Replies, Team, any_failed
+from course_lib.cluster.watch import board, diagnosis, stacks
+from course_lib.cluster.watch.counting import CountingHangDetector
+from course_lib.cluster.watch.hang_detector import HangDetector
 
 __all__: list[str] = []
 
@@ -44,7 +45,7 @@ def call(team: Team, packed_by_rank: Sequence[bytes], can_abort: bool, timed: bo
     with suppress(OSError):  # it may have been deleted
         directory = os.getcwd()
     printer = output.follow(team.folder, team.world_size)
-    lookout = CountingLookout(team) if team.plan.counts_only else Lookout(team)
+    detector = CountingHangDetector(team) if team.plan.counts_only else HangDetector(team)
     replies: Replies = {}
     sent = False
     all_busy_at = sent_at = time.monotonic()
@@ -64,14 +65,14 @@ def call(team: Team, packed_by_rank: Sequence[bytes], can_abort: bool, timed: bo
                 raise Stalled(unread, team.plan.timeout)
             return on_stall(unread[0])
         if team.plan.watch:
-            lookout.look()
-        if team.plan.watch and isinstance(lookout, Lookout):
-            tell(diagnosis.who_is_slow(lookout.statuses, team.world_size))
+            detector.look()
+        if team.plan.watch and isinstance(detector, HangDetector):
+            tell(diagnosis.who_is_slow(detector.statuses, team.world_size))
         else:
             tell(_who_is_busy(team, replies))
 
     def has_gone_wrong(replies: Replies) -> bool:
-        return any_failed(replies) or lookout.verdict is not None
+        return any_failed(replies) or detector.verdict is not None
 
     try:
         calls = (Call(packed, directory, list(sys.path), timed) for packed in packed_by_rank)
@@ -81,9 +82,9 @@ def call(team: Team, packed_by_rank: Sequence[bytes], can_abort: bool, timed: bo
         if any_failed(replies):
             team.collect(replies, _GRACE_SECONDS, _any_died, lambda: printer.update(""))
             table = _where_ranks_are(team, replies)
-        elif not lookout.verdict and (behind := _behind(replies)):
+        elif not detector.verdict and (behind := _behind(replies)):
             statuses = team.ask(Inspect(), _ANSWER_SECONDS)
-            lookout.verdict = diagnosis.left_over(statuses, behind, team.world_size)
+            detector.verdict = diagnosis.left_over(statuses, behind, team.world_size)
     except KeyboardInterrupt:
         table = ""
         try:
@@ -103,7 +104,7 @@ def call(team: Team, packed_by_rank: Sequence[bytes], can_abort: bool, timed: bo
         raise
 
     team.in_group = all(reply and reply.in_group for reply in replies.values())
-    verdict = lookout.verdict
+    verdict = detector.verdict
     if not verdict and not any_failed(replies):
         printer.finish()
         return [reply.packed for _, reply in sorted(replies.items()) if reply]

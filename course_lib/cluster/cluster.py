@@ -12,12 +12,13 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
-from course_lib.cluster import advice, calls, disk, output, timeline, variables
+from course_lib.cluster import advice, calls, timeline
 from course_lib.cluster.errors import ClusterError, RankError
-from course_lib.cluster.messages import SendLog
-from course_lib.cluster.packing import pack, unpack
-from course_lib.cluster.plan import MAX_RANKS, make_plan
-from course_lib.cluster.team import Team
+from course_lib.cluster.processes import disk, output, variables
+from course_lib.cluster.processes.messages import SendLog
+from course_lib.cluster.processes.packing import pack, unpack
+from course_lib.cluster.processes.plan import MAX_RANKS, make_plan
+from course_lib.cluster.processes.team import Team
 from course_lib.cluster.timeline import Timeline
 from course_lib.commands import course_command
 

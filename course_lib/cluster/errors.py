@@ -9,7 +9,8 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
-from course_lib.cluster import advice, stacks
+from course_lib.cluster import advice
+from course_lib.cluster.watch import stacks
 
 __all__ = ["ClusterError", "DeadlockError", "MismatchError", "RankError"]
 
@@ -83,7 +84,7 @@ class Failure:
         summary.stack[:] = [
             frame
             for frame in summary.stack
-            if Path(frame.filename).parent != here and frame.filename != ast.__file__
+            if here not in Path(frame.filename).parents and frame.filename != ast.__file__
         ]
         places = [(frame.filename, frame.lineno or 0, frame.name) for frame in summary.stack]
         return cls(

@@ -3,9 +3,10 @@
 import itertools
 from typing import Any
 
-from course_lib.cluster import advice, variables
+from course_lib.cluster import advice
 from course_lib.cluster.cluster import Cluster, current_cluster, has_made_a_cluster
 from course_lib.cluster.errors import ClusterError, RankError
+from course_lib.cluster.processes import variables
 
 __all__: list[str] = []
 

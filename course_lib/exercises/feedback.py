@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from course_lib.experiments.report import banner
+from course_lib.experiments.checking.report import banner
 from course_lib.views import Picture
 
 __all__ = ["Feedback"]

@@ -1,27 +1,20 @@
 """Data, training loops and demos, and the comparison that holds the twins to each other."""
 
-from course_lib.experiments.comparison import check_twins, compare
-from course_lib.experiments.data import Digits, load_digits
-from course_lib.experiments.divergence import Divergence, Fingerprints, first_divergence
-from course_lib.experiments.measured import Measured, load_measured
-from course_lib.experiments.models import (
+from course_lib.experiments.checking.comparison import check_twins, compare
+from course_lib.experiments.checking.divergence import Divergence, Fingerprints, first_divergence
+from course_lib.experiments.checking.own_method import Trial, try_method
+from course_lib.experiments.checking.report import Match, Report
+from course_lib.experiments.data.digits import Digits, load_digits
+from course_lib.experiments.data.models import (
     CharTransformer,
     conv_net,
     deep_linear,
     mlp_net,
     mlp_parameters,
 )
-from course_lib.experiments.report import Match, Report
-from course_lib.experiments.runs import Run, progress
-from course_lib.experiments.text import Text, load_text, sample_text
-from course_lib.experiments.training import (
-    KeptStatesWarning,
-    by_step,
-    train_plain,
-    train_real,
-    train_simulated,
-)
-from course_lib.experiments.workloads import (
+from course_lib.experiments.data.regression import Regression
+from course_lib.experiments.data.text import Text, load_text, sample_text
+from course_lib.experiments.data.workloads import (
     Workload,
     char_transformer,
     digits_conv,
@@ -29,8 +22,20 @@ from course_lib.experiments.workloads import (
     mislabelled,
     skewed,
 )
+from course_lib.experiments.measured import Measured, load_measured
+from course_lib.experiments.training.loops import (
+    KeptStatesWarning,
+    by_step,
+    train_plain,
+    train_real,
+    train_simulated,
+)
+from course_lib.experiments.training.methods import METHODS, WARM_UP, Method
+from course_lib.experiments.training.runs import Run, clock, progress
 
 __all__ = [
+    "METHODS",
+    "WARM_UP",
     "CharTransformer",
     "Digits",
     "Divergence",
@@ -38,13 +43,17 @@ __all__ = [
     "KeptStatesWarning",
     "Match",
     "Measured",
+    "Method",
+    "Regression",
     "Report",
     "Run",
     "Text",
+    "Trial",
     "Workload",
     "by_step",
     "char_transformer",
     "check_twins",
+    "clock",
     "compare",
     "conv_net",
     "deep_linear",
@@ -63,4 +72,5 @@ __all__ = [
     "train_plain",
     "train_real",
     "train_simulated",
+    "try_method",
 ]

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from course_lib.experiments.report import counted
+from course_lib.experiments.checking.report import counted
 from course_lib.shampoo import Block, BlockState, Settings, assign_blocks, matrix_shape, tile
 from course_lib.shampoo import update_block as step_block
 from course_lib.shampoo.blocks import Assign, Fold

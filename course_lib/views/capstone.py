@@ -13,7 +13,7 @@ from matplotlib.ticker import LogLocator
 from course_lib.collectives import Trace
 from course_lib.collectives.cost import Link, price
 from course_lib.experiments import Run, load_measured
-from course_lib.experiments.methods import METHODS
+from course_lib.experiments.training.methods import METHODS
 from course_lib.views.picture import Picture, format_bytes, frame, stack, table
 from course_lib.views.plots import PURPLE, STYLES, Plot, loss_figure, new_figure
 

@@ -6,7 +6,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor, nn
 
-from course_lib.experiments.models import CharTransformer, conv_net, deep_linear, mlp_net
+from course_lib.experiments.data.models import CharTransformer, conv_net, deep_linear, mlp_net
 
 __all__: list[str] = []
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from course_lib.collectives import simulated
-from course_lib.experiments.report import counted
+from course_lib.experiments.checking.report import counted
 from course_lib.optimizers import fill_buckets
 from course_lib.views.catalogue import tensors_of
 from course_lib.views.grids import grid

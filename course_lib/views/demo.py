@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from matplotlib.figure import Figure
 
-from course_lib.experiments.demos import Outcome
+from course_lib.experiments.demos.judging import Outcome
 from course_lib.views.picture import align, format_bytes
 from course_lib.views.plots import PURPLE, STYLES, new_figure, plot_differences
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from course_lib.collectives.cost import LINKS, ModelledTime
-from course_lib.experiments.methods import METHODS
-from course_lib.experiments.planner import GPUS, Machines, Model, Plan, plan
+from course_lib.experiments.planning.planner import GPUS, Machines, Model, Plan, plan
+from course_lib.experiments.training.methods import METHODS
 from course_lib.views.charts import bars
 from course_lib.views.picture import Picture, format_bytes, frame, stack, table
 from course_lib.views.plots import PURPLE

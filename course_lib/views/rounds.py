@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from course_lib.experiments.report import counted
+from course_lib.experiments.checking.report import counted
 from course_lib.local_sgd import QuadraticRule, SimulatedLocalSGD, lr_curve, plan_rounds
 from course_lib.views.picture import Picture, rank_colour
 from course_lib.views.plots import PURPLE

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from course_lib.collectives import simulated
 from course_lib.experiments import load_measured
-from course_lib.experiments.report import counted
+from course_lib.experiments.checking.report import counted
 from course_lib.views.catalogue import MODELS, tensors_of
 from course_lib.views.grids import Panel, by_owner, grid
 from course_lib.views.picture import Picture, rank_colour

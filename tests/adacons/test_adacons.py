@@ -15,7 +15,7 @@ from course_lib import compare
 from course_lib.adacons import AdaCons, SimulatedAdaCons, compute_alphas, consensus
 from course_lib.collectives import Trace
 from course_lib.experiments import deep_linear
-from course_lib.experiments.regression import Regression
+from course_lib.experiments.data.regression import Regression
 from tests.support import reference, replay, replay_simulated
 
 both_exchanges = pytest.mark.parametrize("exchange", ["one_pass", "two_pass"])

@@ -12,8 +12,9 @@ import torch
 
 from course_lib import compare
 from course_lib.cli import main
-from course_lib.experiments import load_text, long_run, saving
-from course_lib.experiments.methods import METHODS
+from course_lib.experiments import load_text
+from course_lib.experiments.demos import long_run, saving
+from course_lib.experiments.training.methods import METHODS
 from tests.support import ROOT, all_end, eventually, python
 from tests.test_docs import torchrun_commands, with_options
 

@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from course_lib.cli import demo, main
-from course_lib.experiments import load_text, long_run, saving
+from course_lib.experiments import load_text
+from course_lib.experiments.demos import long_run, saving
 from tests.support import all_end, broken_library, eventually, python
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -152,7 +153,7 @@ def test_torchrun_fails_with_the_line_and_the_code_of_a_cluster(tmp_path, capsys
 @pytest.mark.slow
 def test_a_rank_that_exits_with_1_is_no_mismatch(tmp_path):
     right = "    outcome = _check(job)"
-    broken_library(tmp_path, "experiments/long_run.py", right, "    import os; os._exit(1)")
+    broken_library(tmp_path, "experiments/demos/long_run.py", right, "    import os; os._exit(1)")
     done = python("-m", "course_lib", *arguments(tmp_path), "--torchrun", cwd=tmp_path)
     assert done.returncode == 2 and "exited with code 1" in done.stderr
 

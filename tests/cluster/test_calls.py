@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from course_lib.cluster import Cluster, RankError, current_device
-from course_lib.cluster.variables import run_cell
+from course_lib.cluster.processes.variables import run_cell
 from tests.cluster.jobs import assert_works
 from tests.support import eventually
 

@@ -7,8 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from course_lib.cluster import Cluster, ClusterError, DeadlockError, MismatchError, counting, plan
-from course_lib.cluster.status import Status, Tally
+from course_lib.cluster import Cluster, ClusterError, DeadlockError, MismatchError
+from course_lib.cluster.processes import plan
+from course_lib.cluster.watch import counting
+from course_lib.cluster.watch.status import Status, Tally
 from tests.cluster.jobs import assert_works
 
 

@@ -9,7 +9,9 @@ import tempfile
 
 import pytest
 
-from course_lib.cluster import Cluster, ClusterError, RankError, board, plan
+from course_lib.cluster import Cluster, ClusterError, RankError
+from course_lib.cluster.processes import plan
+from course_lib.cluster.watch import board
 from tests.cluster.jobs import assert_works, pids
 from tests.support import ROOT
 

@@ -12,8 +12,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from course_lib.cluster import Cluster, RankError, calls, output
-from course_lib.cluster.variables import run_cell
+from course_lib.cluster import Cluster, RankError, calls
+from course_lib.cluster.processes import output
+from course_lib.cluster.processes.variables import run_cell
 from tests.cluster.jobs import assert_works, frees_blocked_ranks, pids
 from tests.support import all_end, eventually
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from course_lib.cluster import MAX_RANKS, Cluster, ClusterError, group
-from course_lib.cluster.launcher import Launcher
+from course_lib.cluster.processes.launcher import Launcher
 from course_lib.commands import course_command
 from tests.cluster.jobs import assert_works, pids
 from tests.support import ROOT, all_end, eventually, python
@@ -152,7 +152,7 @@ def test_ranks_that_cannot_start_say_why_on_every_use(monkeypatch, tmp_path, fau
             patch.setattr(sys, "executable", str(tmp_path / "missing"))
         else:
             patch.setattr(Launcher, "_shared", None)
-            patch.setattr("course_lib.cluster.launcher._ENTRY", "import missing")
+            patch.setattr("course_lib.cluster.processes.launcher._ENTRY", "import missing")
         cluster = Cluster(2, "cpu")
         for _ in range(2):
             with pytest.raises(

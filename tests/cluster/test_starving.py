@@ -9,9 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from course_lib.cluster import Cluster, lookout, scheduler
-from course_lib.cluster.scheduler import ThreadUse
-from course_lib.cluster.status import Status
+from course_lib.cluster import Cluster
+from course_lib.cluster.watch import hang_detector, scheduler
+from course_lib.cluster.watch.scheduler import ThreadUse
+from course_lib.cluster.watch.status import Status
 from tests.support import eventually
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports on threads")
@@ -35,7 +36,7 @@ def test_a_starved_thread_has_work_and_an_idle_one_has_none(name):
 @pytest.mark.parametrize(("share", "has_work"), [(1 / 28, True), (0.003, False)])
 def test_ranks_that_take_turns_on_a_core_have_work_on_any_system(share, has_work):
     looks = [dict.fromkeys(range(28), Status("waiting", cpu_seconds=s)) for s in (0, 4 * share)]
-    assert lookout._has_work(looks, 4) == has_work
+    assert hang_detector._has_work(looks, 4) == has_work
 
 
 @linux_only

@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch.distributed import all_reduce as imported_by_name
 from torch.nn.parallel import DistributedDataParallel
 
-from course_lib.cluster import Cluster, ClusterError, DeadlockError, MismatchError, RankError, board
+from course_lib.cluster import Cluster, ClusterError, DeadlockError, MismatchError, RankError
+from course_lib.cluster.watch import board
 from course_lib.collectives import real
 from course_lib.zero import Zero
 from tests.cluster.jobs import assert_works, frees_blocked_ranks

@@ -5,7 +5,7 @@ import torch
 
 from course_lib.collectives import Event, Trace
 from course_lib.experiments import Run
-from course_lib.experiments.demos import judge
+from course_lib.experiments.demos.judging import judge
 
 
 def run(sent=10**7):

@@ -4,7 +4,7 @@ import torch.distributed as dist
 from torch import nn
 
 from course_lib.data_parallel import DataParallelOptimizer
-from course_lib.experiments.divergence import Fingerprints, first_divergence
+from course_lib.experiments.checking.divergence import Fingerprints, first_divergence
 
 
 def train(slip, **options):

@@ -6,7 +6,7 @@ import torch
 from course_lib.cluster import RankError
 from course_lib.collectives import real, simulated
 from course_lib.experiments import digits_mlp
-from course_lib.experiments.own_method import try_method
+from course_lib.experiments.checking.own_method import try_method
 
 
 @pytest.mark.parametrize(

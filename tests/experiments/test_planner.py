@@ -15,8 +15,8 @@ from course_lib.experiments import (
     digits_mlp,
     train_simulated,
 )
-from course_lib.experiments.methods import METHODS, SHAMPOO_TOLERANCE
-from course_lib.experiments.planner import GPUS, Machines, Model, plan
+from course_lib.experiments.planning.planner import GPUS, Machines, Model, plan
+from course_lib.experiments.training.methods import METHODS, SHAMPOO_TOLERANCE
 from course_lib.memory import Allocations
 from course_lib.shampoo import SimulatedShampoo, tile
 

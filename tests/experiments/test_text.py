@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from course_lib import compare
-from course_lib.experiments import char_transformer, load_text, sample_text, text_files
+from course_lib.experiments import char_transformer, load_text, sample_text
+from course_lib.experiments.data import text_files
 
 WORDS = "“Café” costs 3 €, naïvely.\nNext line\n" * 100
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from course_lib.experiments.methods import METHODS
+from course_lib.experiments.training.methods import METHODS
 
 
 class BlockingCopies(TorchDispatchMode):

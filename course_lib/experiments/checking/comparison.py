@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from course_lib.collectives.backend import Flavour, as_bytes, choose_flavour
-from course_lib.experiments.report import Match, Report
+from course_lib.experiments.checking.report import Match, Report
 
 __all__ = ["TOLERANCES", "check_twins", "compare"]
 
@@ -147,7 +147,7 @@ class _Walk:
     def close(self, a: Tensor, b: Tensor) -> Tensor:
         if not a.is_floating_point():
             return a == b
-        default = self.tolerance or TOLERANCES.get(a.dtype, 0.0)
+        default = TOLERANCES.get(a.dtype, 0.0) if self.tolerance is None else self.tolerance
         a, b = a.double(), b.double()
         scale = min(1.0, a.abs().nan_to_num(nan=0.0, posinf=0.0).max().item())
         rtol = default if self.rtol is None else self.rtol

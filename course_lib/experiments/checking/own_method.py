@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
 from course_lib.cluster import Cluster, current_device
-from course_lib.cluster.packing import pack, unpack
+from course_lib.cluster.processes.packing import pack, unpack
 from course_lib.collectives import Trace
 from course_lib.collectives.backend import rank_and_world_size
-from course_lib.experiments.comparison import check_twins, compare
-from course_lib.experiments.report import Match
-from course_lib.experiments.workloads import Workload
+from course_lib.experiments.checking.comparison import check_twins, compare
+from course_lib.experiments.checking.report import Match
+from course_lib.experiments.data.workloads import Workload
 from course_lib.threads import one_thread
 
 __all__ = ["Trial", "try_method"]

@@ -16,11 +16,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from course_lib.cluster import board, messages
 from course_lib.cluster.errors import ClusterError, Stalled, describe_exit
-from course_lib.cluster.launcher import Launcher, Report
-from course_lib.cluster.messages import Answer, Call, Join, Received, Reply
-from course_lib.cluster.plan import STREAMS, Plan, output_file
+from course_lib.cluster.processes import messages
+from course_lib.cluster.processes.launcher import Launcher, Report
+from course_lib.cluster.processes.messages import Answer, Call, Join, Received, Reply
+from course_lib.cluster.processes.plan import STREAMS, Plan, output_file
+from course_lib.cluster.watch import board
 
 __all__: list[str] = []
 

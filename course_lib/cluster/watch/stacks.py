@@ -20,17 +20,17 @@ Place = tuple[str, int, str]  # file, line and function
 Site = tuple[str, ...]  # places as text, innermost first
 
 _DEPTH = 2  # the learner's line, and the one that called it
-_HERE = os.path.dirname(__file__) + os.sep
+_CLUSTER = os.path.dirname(os.path.dirname(__file__))
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = (
     "<frozen ",
     _TORCH,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(_CLUSTER) + os.sep,
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
     site.getusersitepackages() + os.sep,
 )
 _library_files: set[str] = set()  # those met so far
-_RANK = _HERE + "rank.py"
+_RANK = os.path.join(_CLUSTER, "processes", "rank.py")
 _OPERATORS = torch_internals.OPERATOR_FILES
 _POOL_WORKER = pool._worker.__code__
 # A thread whose innermost frame is in one of these, and that uses no processor, waits for a rank.
@@ -81,7 +81,7 @@ def inside_torch(frame: FrameType) -> str:
     if codes[0].co_filename != _C10D:
         return _WAITS_IN_CPP.get(codes[0].co_filename, "")
     # Name the function that the learner called, and not its helper.
-    in_torch = takewhile(lambda code: code.co_filename.startswith((_TORCH, _HERE)), codes)
+    in_torch = takewhile(lambda code: code.co_filename.startswith((_TORCH, _CLUSTER)), codes)
     return [code.co_name for code in in_torch if code.co_filename == _C10D][-1]
 
 

@@ -27,8 +27,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from course_lib import torch_internals
-from course_lib.cluster import rank
-from course_lib.cluster.plan import Plan
+from course_lib.cluster.processes import rank
+from course_lib.cluster.processes.plan import Plan
 
 __all__: list[str] = []
 

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
-from course_lib.cluster import stacks
-from course_lib.cluster.board import Board
-from course_lib.cluster.signatures import Signature, digest
-from course_lib.cluster.status import Tally
+from course_lib.cluster.watch import stacks
+from course_lib.cluster.watch.board import Board
+from course_lib.cluster.watch.signatures import Signature, digest
+from course_lib.cluster.watch.status import Tally
 from course_lib.torch_internals import sequence_number
 
 __all__: list[str] = []

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from course_lib.collectives.chunks import check_rank
-from course_lib.experiments.text_files import read_text
+from course_lib.experiments.data.text_files import read_text
 
 __all__ = ["Text", "load_text", "sample_text"]
 

@@ -12,8 +12,8 @@ from functools import cached_property
 import torch
 
 from course_lib.collectives.cost import LINKS, Link
-from course_lib.experiments.methods import METHODS
-from course_lib.experiments.models import CharTransformer
+from course_lib.experiments.data.models import CharTransformer
+from course_lib.experiments.training.methods import METHODS
 from course_lib.shampoo import matrix_shape
 
 __all__ = ["GPUS", "Gpu", "Machines", "Model", "Plan", "plan"]

@@ -4,10 +4,10 @@ import sys
 import threading
 import time
 
-from course_lib.cluster import scheduler, stacks
-from course_lib.cluster.status import Seen, State, Status
 from course_lib.cluster.timeline import Block, Log
-from course_lib.cluster.watch import KEPT, Entry, Watch
+from course_lib.cluster.watch import scheduler, stacks
+from course_lib.cluster.watch.record import KEPT, Entry, Watch
+from course_lib.cluster.watch.status import Seen, State, Status
 
 __all__: list[str] = []
 

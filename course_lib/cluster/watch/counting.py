@@ -9,10 +9,10 @@ import time
 from dataclasses import replace
 from typing import NamedTuple
 
-from course_lib.cluster import diagnosis
-from course_lib.cluster.diagnosis import Diagnosis, Statuses
-from course_lib.cluster.messages import Inspect
-from course_lib.cluster.team import Team
+from course_lib.cluster.processes.messages import Inspect
+from course_lib.cluster.processes.team import Team
+from course_lib.cluster.watch import diagnosis
+from course_lib.cluster.watch.diagnosis import Diagnosis, Statuses
 
 __all__: list[str] = []
 
@@ -29,7 +29,7 @@ class Gap(NamedTuple):
     skipped: tuple[int, ...]
 
 
-class CountingLookout:
+class CountingHangDetector:
     """One look finds a gap. The next one confirms it, and asks the ranks what that call was."""
 
     def __init__(self, team: Team) -> None:

@@ -7,10 +7,15 @@ from typing import Any
 import torch
 
 from course_lib.collectives import Flavour
-from course_lib.experiments.methods import METHODS
-from course_lib.experiments.runs import Demo, Run
-from course_lib.experiments.training import train_real, train_simulated
-from course_lib.experiments.workloads import Workload, char_transformer, digits_conv, digits_mlp
+from course_lib.experiments.data.workloads import (
+    Workload,
+    char_transformer,
+    digits_conv,
+    digits_mlp,
+)
+from course_lib.experiments.training.loops import train_real, train_simulated
+from course_lib.experiments.training.methods import METHODS
+from course_lib.experiments.training.runs import Demo, Run
 
 __all__: list[str] = []
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from course_lib.collectives import Flavour, Trace
-from course_lib.experiments import optimizer_demos, zero2_demo
-from course_lib.experiments.comparison import check_twins, compare
-from course_lib.experiments.runs import Demo, Run
-from course_lib.experiments.training import by_step, last_state_bytes
+from course_lib.experiments.checking.comparison import check_twins, compare
+from course_lib.experiments.demos import optimizer_demos, zero2_demo
+from course_lib.experiments.training.loops import by_step, last_state_bytes
+from course_lib.experiments.training.runs import Demo, Run
 
 __all__: list[str] = []
 

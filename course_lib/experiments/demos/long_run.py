@@ -16,13 +16,13 @@ from torch import nn
 from course_lib.cluster import current_device
 from course_lib.collectives import Flavour
 from course_lib.collectives.backend import choose_flavour, gather_objects
-from course_lib.experiments import saving
-from course_lib.experiments.demos import Outcome, judge
-from course_lib.experiments.methods import METHODS, WARM_UP
-from course_lib.experiments.runs import clock
-from course_lib.experiments.text import Text, sample_text
-from course_lib.experiments.training import train_real, train_simulated
-from course_lib.experiments.workloads import Workload, char_transformer
+from course_lib.experiments.data.text import Text, sample_text
+from course_lib.experiments.data.workloads import Workload, char_transformer
+from course_lib.experiments.demos import saving
+from course_lib.experiments.demos.judging import Outcome, judge
+from course_lib.experiments.training.loops import train_real, train_simulated
+from course_lib.experiments.training.methods import METHODS, WARM_UP
+from course_lib.experiments.training.runs import clock
 from course_lib.optimizers.agreement import check_agree
 
 __all__: list[str] = []

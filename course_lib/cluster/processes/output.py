@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from course_lib.cluster.plan import STREAMS, output_file
+from course_lib.cluster.processes.plan import STREAMS, output_file
 
 __all__: list[str] = []
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from course_lib.experiments.data import load_digits
-from course_lib.experiments.models import CharTransformer, conv_net, mlp_net
-from course_lib.experiments.text import Text, load_text
+from course_lib.experiments.data.digits import load_digits
+from course_lib.experiments.data.models import CharTransformer, conv_net, mlp_net
+from course_lib.experiments.data.text import Text, load_text
 
 __all__ = ["Workload", "char_transformer", "digits_conv", "digits_mlp", "mislabelled", "skewed"]
 

@@ -16,13 +16,24 @@ import numpy
 import torch
 import torch.distributed as dist
 
-from course_lib.cluster import answers, group, intercept, messages, variables
-from course_lib.cluster.board import Board
+from course_lib.cluster import group
 from course_lib.cluster.errors import Failure
-from course_lib.cluster.messages import Abort, Answer, Call, Inspect, Join, Received, Reply, SendLog
-from course_lib.cluster.packing import pack, unpack
-from course_lib.cluster.plan import STREAMS, Plan, output_file
-from course_lib.cluster.watch import Watch
+from course_lib.cluster.processes import messages, variables
+from course_lib.cluster.processes.messages import (
+    Abort,
+    Answer,
+    Call,
+    Inspect,
+    Join,
+    Received,
+    Reply,
+    SendLog,
+)
+from course_lib.cluster.processes.packing import pack, unpack
+from course_lib.cluster.processes.plan import STREAMS, Plan, output_file
+from course_lib.cluster.watch import answers, intercept
+from course_lib.cluster.watch.board import Board
+from course_lib.cluster.watch.record import Watch
 
 __all__: list[str] = []
 

@@ -4,10 +4,10 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from course_lib.cluster import diagnosis, scheduler
-from course_lib.cluster.diagnosis import Diagnosis, Statuses
-from course_lib.cluster.messages import Inspect
-from course_lib.cluster.team import Team
+from course_lib.cluster.processes.messages import Inspect
+from course_lib.cluster.processes.team import Team
+from course_lib.cluster.watch import diagnosis, scheduler
+from course_lib.cluster.watch.diagnosis import Diagnosis, Statuses
 
 __all__: list[str] = []
 
@@ -19,7 +19,7 @@ _CROWDED_SHARE = 0.5  # of one core, used by all ranks together: they are taking
 _LATECOMER_SECONDS = 5.0  # for the other ranks to reach a call that two ranks disagree on
 
 
-class Lookout:
+class HangDetector:
     """Time alone never makes a deadlock. One rank that runs, or does not answer, rules it out."""
 
     def __init__(self, team: Team) -> None:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from course_lib.cluster.scheduler import Threads
-from course_lib.cluster.signatures import Signature
-from course_lib.cluster.stacks import Site
+from course_lib.cluster.watch.scheduler import Threads
+from course_lib.cluster.watch.signatures import Signature
+from course_lib.cluster.watch.stacks import Site
 
 __all__: list[str] = []
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from course_lib.cluster import current_device
 from course_lib.collectives import Flavour, Trace, chunk_size
 from course_lib.collectives.backend import rank_and_world_size
-from course_lib.experiments.data import Digits, load_digits
-from course_lib.experiments.models import mlp_parameters
-from course_lib.experiments.runs import Demo, Run, clock
+from course_lib.experiments.data.digits import Digits, load_digits
+from course_lib.experiments.data.models import mlp_parameters
+from course_lib.experiments.training.runs import Demo, Run, clock
 from course_lib.memory import held_bytes
 from course_lib.zero import Zero2State, mlp, simulated_zero2_step, zero2_step
 

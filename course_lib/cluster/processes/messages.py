@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from course_lib.cluster.errors import Failure
-from course_lib.cluster.status import Tally
+from course_lib.cluster.watch.status import Tally
 
 __all__: list[str] = []
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from course_lib.cluster import current_device
 from course_lib.collectives import Trace
-from course_lib.experiments.runs import Run, clock, progress
-from course_lib.experiments.workloads import Workload
+from course_lib.experiments.data.workloads import Workload
+from course_lib.experiments.training.runs import Run, clock, progress
 from course_lib.optimizers.checkpoint import snapshot, tensors_in
 from course_lib.threads import one_thread
 

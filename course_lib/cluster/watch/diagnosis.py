@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from course_lib.cluster.errors import DeadlockError, MismatchError, RankError, name_ranks
-from course_lib.cluster.signatures import Signature
-from course_lib.cluster.stacks import Site
-from course_lib.cluster.status import Seen, Status, Tally
+from course_lib.cluster.watch.signatures import Signature
+from course_lib.cluster.watch.stacks import Site
+from course_lib.cluster.watch.status import Seen, Status, Tally
 
 __all__: list[str] = []
 

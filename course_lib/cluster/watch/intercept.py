@@ -18,8 +18,8 @@ import torch.distributed as dist
 
 from course_lib import torch_internals
 from course_lib.cluster import group as process_groups
-from course_lib.cluster import signatures
-from course_lib.cluster.watch import Watch
+from course_lib.cluster.watch import signatures
+from course_lib.cluster.watch.record import Watch
 
 __all__: list[str] = []
 

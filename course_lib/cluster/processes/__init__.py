@@ -1,0 +1,3 @@
+"""The ranks as processes: starting and stopping them, and carrying calls, results and output."""
+
+__all__: list[str] = []
