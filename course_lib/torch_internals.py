@@ -82,7 +82,7 @@ call_after_backward = _take(
     "torch.autograd:Variable._execution_engine.queue_callback",
     "reducing gradients during backward",
 )
-_version = _take("torch:Tensor._version", "AdaCons")
+_version = _take("torch:Tensor._version", "noticing that a gradient was edited")
 # How often a tensor has been changed in place. What we took is a property, or else the stand-in.
 version_of = _version if callable(_version) else operator.attrgetter("_version")
 DispatchMode = _take("torch.utils._python_dispatch:TorchDispatchMode", "counting allocations")

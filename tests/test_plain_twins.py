@@ -3,6 +3,7 @@
 import ast
 import copy
 import inspect
+import re
 import textwrap
 from functools import partial
 
@@ -198,9 +199,7 @@ def test_plain_twins_fit_a_screen_and_read_side_by_side(twins):
         return [line.strip() for line in source.splitlines()[docstring.end_lineno :]]
 
     def calls(lines, module):
-        return [
-            line.split(f"{module}.")[1].split("(")[0] for line in lines if f" {module}." in line
-        ]
+        return re.findall(rf" {module}\.(\w+)", "\n".join(lines))
 
     simulated, real = map(body, twins)
     assert len(simulated) <= 30 and len(real) <= 30

@@ -18,7 +18,7 @@ class Aggregating(BaseOptimizer[Voter]):
     def aggregate(self) -> None:
         """Replace `.grad` by the aggregate, unless it is that already. Every rank must call it."""
         self._check_open()
-        if self._reduced and not self._replicas[0].holds_aggregate():
+        if self._reduced and self._stamps[0].changed():  # by hand, which no hook sees
             self._forget_reduction()
         with torch.no_grad(), self._computing():
             self._reduce_once()

@@ -60,7 +60,7 @@ class FirstPass:
     def _sum(self, indices: list[int]) -> Operation[None]:
         # From `.grad` and not from the bucket, whose layout is DDP's own business.
         g = [self.voter.read_gradient(index).contiguous().view(-1) for index in indices]
-        total = yield from background.all_reduce(g, **self.via)
+        total = yield from background.all_reduce(self.voter.as_terms(g), **self.via)
         self.totals.update(zip(indices, total.split([len(part) for part in g]), strict=True))
 
 

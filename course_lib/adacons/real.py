@@ -73,7 +73,7 @@ class AdaCons(Aggregating, RealOptimizer[Voter]):
 
         # 1. Sum the gradients, unless DDP's hook has.
         totals = self._first_pass.take() if self._first_pass else None
-        totals = totals or [wait(background.all_reduce(v, **via)) for v in g]
+        totals = totals or [wait(background.all_reduce(voter.as_terms(v), **via)) for v in g]
 
         # 2. Tell everyone this rank's raw coefficient.
         raw = voter.own_coefficient(g, totals)

@@ -47,7 +47,7 @@ class SimulatedAdaCons(Aggregating, SimulatedOptimizer[Voter]):
         buckets = range(len(g[0]))
 
         # 1. Sum the gradients.
-        totals = [simulated.all_reduce(_flat(g, i)) for i in buckets]
+        totals = [simulated.all_reduce(voters[0].as_terms(_flat(g, i))) for i in buckets]
 
         # 2. Tell everyone this rank's raw coefficient.
         raw = [voters[r].own_coefficient(g[r], [t[r] for t in totals]) for r in ranks]

@@ -4,7 +4,6 @@ The gradient, `g`, has a bucket for each dtype, and becomes the aggregate in pla
 """
 
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, Literal
@@ -24,11 +23,11 @@ from course_lib.adacons.alphas import (
     products,
 )
 from course_lib.collectives.chunks import cut_parts
+from course_lib.optimizers.averaging import term_scale
 from course_lib.optimizers.buckets import Bucket, fill_buckets
 from course_lib.optimizers.checkpoint import snapshot
 from course_lib.optimizers.inner import InnerReplica
 from course_lib.optimizers.replica import Seat
-from course_lib.torch_internals import version_of
 
 __all__: list[str] = []
 
@@ -38,6 +37,7 @@ Parts = Sequence[Sequence[Tensor]]  # for each bucket, a vector for each paramet
 
 class Voter(InnerReplica):
     accepts_ddp = True
+    needs_own_gradients = True
 
     def __init__(
         self,
@@ -64,7 +64,6 @@ class Voter(InnerReplica):
         self.smoothed: Tensor | None = None
         self.stages: Alphas | None = None
         self.warned = False
-        self._stamps: list[tuple[Callable[[], Tensor | None], int]] = []
 
     # One pass: this rank has its shard of every rank's gradient, as matrices with N rows.
 
@@ -89,8 +88,14 @@ class Voter(InnerReplica):
     # Two passes: this rank has its own whole gradient, and the sum of all.
 
     def own_coefficient(self, g: Parts, totals: Sequence[Tensor]) -> Tensor:
+        """`totals` are the sums over ranks of `as_terms(g)`."""
+
+        def unscaled(total: Tensor) -> Tensor:
+            scale = term_scale(total.dtype, self.world_size)
+            return total.to(precise(total)) if scale == 1 else total.to(precise(total)) * scale
+
         pairs = [
-            (part.to(precise(part)), total.to(precise(part)))
+            (part.to(precise(part)), unscaled(total))
             for parts, whole in zip(g, totals, strict=True)
             for part, total in zip(parts, whole.split([len(part) for part in parts]), strict=True)
         ]
@@ -112,7 +117,6 @@ class Voter(InnerReplica):
             for index, values in zip(bucket.indices, parts, strict=True):
                 self.give_gradient(index, values)
         self.settle(used)
-        self._stamp()
         if self.stages and self.stages.fell_back and not self.warned:
             self.warned = True
             warnings.warn(
@@ -121,18 +125,6 @@ class Voter(InnerReplica):
                 RuntimeWarning,
                 stacklevel=2,
             )
-
-    def clip(self, norm: Tensor, max_norm: float) -> None:
-        super().clip(norm, max_norm)
-        self._stamp()
-
-    def holds_aggregate(self) -> bool:
-        """False once the caller has replaced the gradients by hand, which no hook sees."""
-        now = self.gradients()
-        return len(now) == len(self._stamps) and all(
-            reference() is g and version == version_of(g)
-            for g, (reference, version) in zip(now, self._stamps, strict=True)
-        )
 
     def held_state(self) -> Iterator[Tensor]:
         yield from super().held_state()
@@ -162,6 +154,3 @@ class Voter(InnerReplica):
         if raw.isfinite().all():  # a caller may skip a bad step, and must then be rid of it
             self.smoothed = self.stages.smoothed.clone()
         return self.stages.normalized
-
-    def _stamp(self) -> None:
-        self._stamps = [(weakref.ref(g), version_of(g)) for g in self.gradients()]

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from course_lib.collectives import background
 from course_lib.collectives.background import Operation
 from course_lib.data_parallel.replica import WholeReplica
+from course_lib.optimizers.averaging import to_mean_
 from course_lib.optimizers.buckets import Bucket
 from course_lib.optimizers.overlap import BucketedOptimizer
 
@@ -47,7 +48,7 @@ class DataParallelOptimizer(BucketedOptimizer[WholeReplica]):
         total = yield from background.all_reduce(g, **self._via)
 
         # The mean becomes `.grad`.
-        replica.give_gradients(bucket, total.div_(N))
+        replica.give_gradients(bucket, to_mean_(total, N))
 
     def _update(self) -> None:
         self._replica.update()

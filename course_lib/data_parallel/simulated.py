@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from course_lib.collectives import simulated
 from course_lib.data_parallel.replica import WholeReplica
+from course_lib.optimizers.averaging import to_mean_
 from course_lib.optimizers.buckets import Bucket
 from course_lib.optimizers.simulated import SimulatedOptimizer
 
@@ -38,7 +39,7 @@ class SimulatedDataParallelOptimizer(SimulatedOptimizer[WholeReplica]):
 
         # The mean becomes `.grad`.
         for r in range(N):
-            replicas[r].give_gradients(bucket, total[r].div_(N))
+            replicas[r].give_gradients(bucket, to_mean_(total[r], N))
 
     def _update(self) -> None:
         for replica in self._replicas:

@@ -24,6 +24,7 @@ Outer = Callable[[list[Tensor]], Optimizer]
 
 class Worker(InnerReplica):
     watches_backward = False
+    needs_own_gradients = True
     state_differs = True
 
     def __init__(
@@ -84,13 +85,14 @@ class Worker(InnerReplica):
             for slot, tensor in zip(self.slots, own, strict=True)
         ]
         buffers = [b for b in self.model.buffers() if with_buffers and b.is_floating_point()]
-        tensors = [*state, *(self.params[index] for index in self.trainable), *buffers]
+        tensors = [*state, *(self.params[index] for index in self.trainable)]
         present = [tensor is not None for tensor in own]
-        return Message(tensors, present, bool(self.trouble), self.clock.steps_done, self.device)
+        facts = bool(self.trouble), self.clock.steps_done, self.world_size, self.device
+        return Message(tensors, buffers, present, *facts)
 
     def take_means(self, message: Message) -> None:
         """End the round, from a message whose parts now hold the means over ranks."""
-        message.take_means(self.world_size)
+        message.take_means()
         for (index, name, _), mean, present in zip(
             self.slots, message.tensors, message.present, strict=False
         ):

@@ -5,15 +5,14 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from course_lib.collectives.chunks import check_rank
-from course_lib.optimizers import checkpoint
+from course_lib.optimizers import checkpoint, edits
 from course_lib.optimizers.replica import Replica, hyperparameters
 
 __all__: list[str] = []
@@ -22,6 +21,10 @@ R = TypeVar("R", bound=Replica)
 
 # A weak reference to the optimizer that has each parameter.
 _claims = WeakIdKeyDictionary()
+
+
+class _Hook(Protocol):
+    def remove(self) -> None: ...
 
 
 class BaseOptimizer(torch.optim.Optimizer, Generic[R]):
@@ -41,7 +44,8 @@ class BaseOptimizer(torch.optim.Optimizer, Generic[R]):
         self._reduced = False  # whether the gradients have been reduced since they last changed
         self._reduced_in_backward = False
         self._consolidated: dict[str, Any] | None = None
-        self._hooks: list[RemovableHandle] = []
+        self._stamps: list[edits.GradientStamps] = []  # of each replica, once it has reduced
+        self._hooks: list[_Hook] = []
         weakref.finalize(self, _remove, self._hooks)
 
         self._claim_parameters()
@@ -58,6 +62,7 @@ class BaseOptimizer(torch.optim.Optimizer, Generic[R]):
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad(), self._computing():
+            self._adopt_assignments()
             self._spread_hyperparameters()
             self._reduce_once()
             self._consolidated = None
@@ -93,6 +98,7 @@ class BaseOptimizer(torch.optim.Optimizer, Generic[R]):
 
     def state_dict(self, all_ranks: bool = False) -> dict[str, Any]:
         """A copy of the whole state, on the CPU. With `all_ranks`, every rank must call it."""
+        self._adopt_assignments()
         first = self._replicas[0]
         if all_ranks or self.world_size == 1 or not first.state_differs:
             entries = self._collect_state(None)
@@ -107,6 +113,7 @@ class BaseOptimizer(torch.optim.Optimizer, Generic[R]):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take this rank's part of a whole state. If that raises, nothing has changed."""
+        self._adopt_groups()
         readable = [self._algorithm, *self._also_reads]
         saved = checkpoint.read(state_dict, readable, self.param_groups, self._replicas[0].names)
         for complete in [replica.prepare_load(saved) for replica in self._replicas]:
@@ -167,12 +174,22 @@ class BaseOptimizer(torch.optim.Optimizer, Generic[R]):
             norms = self._norms(float(norm_type))
             for replica, norm in zip(self._replicas, norms, strict=True):
                 replica.clip(norm, max_norm)
+            self._stamp_gradients()
         return norms
 
     def _reduce_once(self) -> None:
         if not self._reduced:
             self._reduce()
             self._reduced = True
+            self._stamp_gradients()
+        else:
+            for replica, stamps in zip(self._replicas, self._stamps, strict=False):
+                edits.warn_of_late_edits(stamps, replica.names, replica.step_reads_grad)
+
+    def _stamp_gradients(self) -> None:
+        self._stamps = [
+            edits.GradientStamps(r.params) for r in self._replicas if r.watches_backward
+        ]
 
     def _forget_reduction(self) -> None:
         self._reduced = self._reduced_in_backward = False
@@ -184,6 +201,25 @@ class BaseOptimizer(torch.optim.Optimizer, Generic[R]):
     def _share_buffers(self) -> None:
         if self._broadcast_buffers and self.world_size > 1:
             self._copy_from_rank_0(lambda replica: replica.model.buffers())
+
+    def _adopt_assignments(self) -> None:
+        """Honour `optimizer.param_groups = ...` and `optimizer.state = {}`."""
+        self._adopt_groups()
+        if self.state is self._replicas[0].state:
+            return
+        assigned, self.state = self.state, self._replicas[0].state  # type: ignore[assignment]
+        if any(assigned.values()):
+            raise RuntimeError(
+                "optimizer.state was replaced, but a rank holds its state in a form of its own, so "
+                "the earlier state has been put back. Use load_state_dict() to set the state."
+            )
+        for replica in self._replicas:
+            replica.state.clear()
+
+    def _adopt_groups(self) -> None:
+        first = self._replicas[0]
+        edits.check_same_parameters(self.param_groups, first.params, first.group_of)
+        first.groups[:] = self.param_groups
 
     def _spread_hyperparameters(self) -> None:
         """`param_groups` are the first replica's own groups, so only the others need telling."""
@@ -239,6 +275,6 @@ def _notify(optimizer: Callable[[], BaseOptimizer | None], index: int, _: Tensor
         alive._on_gradient(index)
 
 
-def _remove(hooks: list[RemovableHandle]) -> None:
+def _remove(hooks: list[_Hook]) -> None:
     while hooks:
         hooks.pop().remove()

@@ -13,9 +13,6 @@ from course_lib.optimizers.replica import Group, Replica, hyperparameters
 
 __all__: list[str] = []
 
-# Optimizers that read a tensor's shape or norm, by name, since most are in other packages.
-_NEED_WHOLE_TENSORS = {"adafactor", "muon", "lamb", "lars", "novograd", "shampoo", "soap", "adamp"}
-
 
 class InnerReplica(Replica):
     inner: Optimizer
@@ -94,7 +91,8 @@ class InnerReplica(Replica):
         """A plain optimizer's checkpoint lists no shapes, but torch's own state shows them."""
         if not self.optimizer_class.__module__.startswith("torch.optim"):
             return
-        ours, factored = self.params[index].shape, needs_whole_tensors(self.optimizer_class)
+        ours = self.params[index].shape
+        factored = issubclass(self.optimizer_class, torch.optim.Adafactor)
         for value in state.values():
             if isinstance(value, Tensor) and value.dim() and value.shape != ours:
                 pairs = zip(value.shape, ours, strict=False)
@@ -102,10 +100,6 @@ class InnerReplica(Replica):
                     factored and value.dim() == len(ours) and all(a in (1, b) for a, b in pairs)
                 ):
                     raise another_model(self.names[index], value.shape, ours)
-
-
-def needs_whole_tensors(optimizer_class: type) -> bool:
-    return any(cls.__name__.lower() in _NEED_WHOLE_TENSORS for cls in optimizer_class.__mro__)
 
 
 def _check_class(optimizer_class: Any) -> None:

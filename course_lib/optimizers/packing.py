@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from course_lib.collectives.backend import as_bytes
 from course_lib.optimizers.buckets import LARGE_BYTES
@@ -38,5 +38,9 @@ def unpack(packed: Tensor, tensors: Sequence[Tensor]) -> None:
 def overwrite(tensor: Tensor, values: Tensor) -> None:
     if 0 in tensor.stride():  # an expanded tensor cannot be written to
         tensor.data = values.to(tensor, copy=True)
-    else:
+    elif isinstance(tensor, nn.Parameter):
         tensor.detach().copy_(values)
+    else:
+        # Batch normalization saves its buffers for backward, though in training it never reads
+        # them. A write that autograd saw would spoil a graph that another optimizer still needs.
+        tensor.data.copy_(values)

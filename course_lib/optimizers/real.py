@@ -18,6 +18,7 @@ from course_lib.collectives.real import Options
 from course_lib.optimizers import census, packing
 from course_lib.optimizers.agreement import check_agree, describe
 from course_lib.optimizers.base import BaseOptimizer, R
+from course_lib.optimizers.ddp_guard import DdpGuard
 from course_lib.optimizers.replica import Seat
 
 __all__: list[str] = []
@@ -54,10 +55,15 @@ class RealOptimizer(BaseOptimizer[R]):
                 raise ValueError(f"Rank {rank} could not build its optimizer. {answer}")
         check_agree(answers, "The models or the settings differ among ranks")
         super().__init__([self._replica], broadcast_buffers)
+        self._hooks.append(DdpGuard(self._replica, process_group))
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2) -> Tensor:
         """Scale the gradient down to a norm of `max_norm`, and return the norm that it had."""
         return self._clip(max_norm, norm_type)[0]
+
+    def full_gradient(self, p: Tensor) -> Tensor:
+        """A copy of p's gradient, whole and averaged over the ranks. Every rank must call it."""
+        return real.all_reduce(self._replica.share_of_mean(p), **self._via).to(p.dtype)
 
     def memory(self) -> dict[str, int]:
         """The bytes of storage that this rank holds: "parameters", "gradients" and "state"."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from course_lib.memory import held_bytes
 from course_lib.optimizers import census
+from course_lib.optimizers.averaging import as_term
 from course_lib.optimizers.buckets import Bucket
 from course_lib.optimizers.checkpoint import snapshot, tensors_in
 
@@ -37,10 +38,12 @@ class Replica:
     accepts_ddp = False
     watches_backward = True  # so that it knows when gradients need reducing again
     reduces_in_backward = False
+    needs_own_gradients = False  # and so would be wrong if something else averaged them first
+    step_reads_grad = True  # and not shards that are kept apart from `.grad`
     state_differs = False  # among ranks, so that a checkpoint takes a collective
 
     defaults: dict[str, Any]
-    state: Mapping[Any, Any]
+    state: dict[Any, Any]
 
     def __init__(self, seat: Seat, **settings: Any) -> None:
         """`settings` are the algorithm's own, which all ranks must share."""
@@ -104,9 +107,13 @@ class Replica:
             return p.new_zeros(p.shape)
         return gradient if gradient.dtype == p.dtype else gradient.to(p.dtype)
 
+    def as_terms(self, gradients: Iterable[Tensor]) -> list[Tensor]:
+        """What this rank sends to be summed. `to_mean_` turns the sum into the mean."""
+        return [as_term(gradient, self.world_size) for gradient in gradients]
+
     def take_gradients(self, bucket: Bucket) -> list[Tensor]:
-        """`read_gradients`, and the parameters let go of them."""
-        gradients = self.read_gradients(bucket)
+        """The bucket's gradients as terms of the sum. The parameters let go of them."""
+        gradients = self.as_terms(self.read_gradients(bucket))
         for index in bucket.indices:
             self.params[index].grad = None
         return gradients
@@ -140,6 +147,13 @@ class Replica:
     def gradients(self) -> list[Tensor]:
         """The gradients that this rank's update will use."""
         return [g for index in self.trainable if (g := self.params[index].grad) is not None]
+
+    def share_of_mean(self, p: Tensor) -> Tensor:
+        """This rank's part of p's mean gradient, in float32 or better. The ranks' parts add up."""
+        if not any(p is own for own in self.params):
+            raise ValueError("full_gradient() takes one of this optimizer's own parameters.")
+        share = p.new_zeros(p.shape, dtype=torch.promote_types(p.dtype, torch.float32))
+        return share if p.grad is None else share.add_(p.grad.detach()).div_(self.world_size)
 
     def held_gradients(self) -> list[Tensor]:
         return [p.grad for p in self.params if p.grad is not None]

@@ -66,6 +66,14 @@ class SimulatedOptimizer(BaseOptimizer[R]):
         """Scale the gradient down to a norm of `max_norm`. Returns the norm it had, by rank."""
         return self._clip(max_norm, norm_type)
 
+    def full_gradient(self, p: Sequence[Tensor]) -> list[Tensor]:
+        """From one parameter of each replica, a copy of its mean gradient for each rank."""
+        _check_by_rank("p", "parameter", p, self.world_size)
+        shares = [
+            replica.share_of_mean(own) for replica, own in zip(self._replicas, p, strict=True)
+        ]
+        return [total.to(p[0].dtype) for total in simulated.all_reduce(shares)]
+
     def memory(self) -> list[dict[str, int]]:
         """By rank, the bytes of storage that it holds: "parameters", "gradients" and "state"."""
         return [replica.memory() for replica in self._replicas]

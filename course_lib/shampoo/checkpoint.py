@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from course_lib.shampoo.layout import Stack
-from course_lib.shampoo.stacked import StackState, shapes_of_state
+from course_lib.shampoo.stacked import StackState, dtype_of, shapes_of_state
 
 __all__ = ["Moments"]
 
@@ -49,7 +49,9 @@ def check(entry: Mapping[str, Any], stack: Stack, name: str) -> None:
 def cut(entry: Mapping[str, Any], stack: Stack, dtype: torch.dtype) -> StackState:
     mine = {key: t.cpu()[stack.numbers.cpu()] for key, t in entry["blocks"][stack.name].items()}
     device = stack.numbers.device
-    return {key: t if key == "rooted" else t.to(device, dtype) for key, t in mine.items()}
+    return {
+        key: t if key == "rooted" else t.to(device, dtype_of(key, dtype)) for key, t in mine.items()
+    }
 
 
 def assemble(entry: Mapping[str, Any], stacks: Sequence[Stack], zeros: Tensor) -> Moments:
@@ -57,7 +59,7 @@ def assemble(entry: Mapping[str, Any], stacks: Sequence[Stack], zeros: Tensor) -
     moments = Moments(zeros, zeros.clone())
     for stack in stacks if entry else ():
         for key, whole in moments._asdict().items():
-            blocks = entry["blocks"][stack.name][key].to(whole.device)
+            blocks = entry["blocks"][stack.name][key].to(whole)
             stack.put(whole.view(-1), blocks[stack.numbers])
     return moments
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from course_lib.optimizers.averaging import to_mean_
 from course_lib.optimizers.buckets import fill_buckets
 from course_lib.optimizers.checkpoint import snapshot
 from course_lib.optimizers.replica import Replica, Seat, hyperparameters
@@ -30,6 +31,7 @@ def group_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 class Owner(Replica):
     state_differs = True
+    step_reads_grad = False
     state: dict[Tensor, dict[str, Any]]
 
     def __init__(
@@ -52,12 +54,12 @@ class Owner(Replica):
         """Copies of all the gradient's blocks: first those that rank 0 owns, and so on."""
         indices = {stack.parameter for stack in parcel.all_stacks}
         flat = {index: self.read_gradient(index).contiguous().view(-1) for index in indices}
-        return [stack.take(flat[stack.parameter]) for stack in parcel.all_stacks]
+        return self.as_terms(stack.take(flat[stack.parameter]) for stack in parcel.all_stacks)
 
     def keep(self, parcel: Parcel, totals: Sequence[Tensor]) -> None:
         """Keep the mean, from the sum over ranks of each stack that is owned."""
         for stack, total in zip(parcel.stacks[self.rank], totals, strict=True):
-            self.mean[stack] = total.div_(self.world_size) if self.world_size > 1 else total
+            self.mean[stack] = to_mean_(total, self.world_size) if self.world_size > 1 else total
 
     def settle(self, used: set[int]) -> None:
         self.used = used

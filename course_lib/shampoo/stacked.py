@@ -17,8 +17,16 @@ def shapes_of_state(count: int, height: int, width: int) -> dict[str, tuple[int,
     return moments | {"L": left, "R": right, "L_root": left, "R_root": right, "rooted": (count,)}
 
 
+def dtype_of(name: str, state_dtype: torch.dtype) -> torch.dtype:
+    """In bfloat16, 0.999·v rounds back to v, so v would never decay. It keeps float32 or better."""
+    return torch.promote_types(state_dtype, torch.float32) if name == "v" else state_dtype
+
+
 def start_stack(G: Tensor, shampoo_eps: float) -> StackState:
-    state = {name: G.new_zeros(shape) for name, shape in shapes_of_state(*G.shape).items()}
+    state = {
+        name: G.new_zeros(shape, dtype=dtype_of(name, G.dtype))
+        for name, shape in shapes_of_state(*G.shape).items()
+    }
     for name in "LR":
         state[name].diagonal(dim1=1, dim2=2).fill_(shampoo_eps)
     return state | {"rooted": torch.zeros(len(G), dtype=torch.bool)}

@@ -4,15 +4,17 @@ The inner optimizer is built over *pieces*: views of the parameters' elements th
 It never sees the rest, so it keeps no state for them.
 """
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from course_lib.optimizers.averaging import to_mean_
 from course_lib.optimizers.buckets import Bucket
 from course_lib.optimizers.checkpoint import snapshot
-from course_lib.optimizers.inner import InnerReplica, needs_whole_tensors
+from course_lib.optimizers.inner import InnerReplica
 from course_lib.optimizers.replica import Seat
 from course_lib.zero import checkpoint
 from course_lib.zero.layout import (
@@ -23,12 +25,14 @@ from course_lib.zero.layout import (
     lay_out,
     pieces_of,
 )
+from course_lib.zero.probe import check_can_be_sharded
 
 __all__: list[str] = []
 
 
 class Shard(InnerReplica):
     state_differs = True
+    step_reads_grad = False
 
     def __init__(
         self,
@@ -39,7 +43,7 @@ class Shard(InnerReplica):
         bucket_bytes: float | None,
         **keywords: Any,
     ) -> None:
-        _check_settings(optimizer_class, stage, partition)
+        _check_settings(stage, partition)
         super().__init__(seat, stage=stage, partition=partition, bucket_bytes=bucket_bytes)
         self.stage, self.reduces_in_backward = stage, stage == 2
         if bucket_bytes is None:
@@ -57,6 +61,8 @@ class Shard(InnerReplica):
         self.mean: dict[int, Tensor] = {}  # the mean gradient of what is owned, by parameter
         self.used: set[int] = set()
         self.unowned_state: dict[int, Any] = {}  # loaded for frozen parameters, and only kept
+        is_cut = self.world_size > 1 or len(self.pieces) > len(self.owned)
+        check_can_be_sharded(optimizer_class, keywords, self.groups, partition, is_cut)
         self.wrap(optimizer_class, keywords, self._views(self.flat_weights()))
 
     def start(self) -> None:
@@ -65,7 +71,9 @@ class Shard(InnerReplica):
 
     def gradients_to_send(self, bucket: Bucket) -> list[Tensor]:
         """Stage 2 lets go of them, so they are freed once sent. Stage 1 keeps them in `.grad`."""
-        return self.take_gradients(bucket) if self.stage == 2 else self.read_gradients(bucket)
+        if self.stage == 2:
+            return self.take_gradients(bucket)
+        return self.as_terms(self.read_gradients(bucket))
 
     def keep(self, bucket: Bucket, totals: Sequence[Tensor]) -> None:
         """Keep the mean, from the sum over ranks of each piece that is owned in `bucket`.
@@ -74,7 +82,7 @@ class Shard(InnerReplica):
         """
         indices = [index for index in bucket.indices if index in self.owned]
         for index, total in zip(indices, totals, strict=True):
-            mean = total.div_(self.world_size)
+            mean = to_mean_(total, self.world_size)
             adds_up = self.stage == 2 and index in self.mean
             self.mean[index] = self.mean[index].add_(mean) if adds_up else mean
 
@@ -87,6 +95,7 @@ class Shard(InnerReplica):
 
     def update_own(self, weights: Mapping[int, Tensor]) -> None:
         """Step the elements of `weights` that this rank owns, and use up their gradient."""
+        self._warn_if_state_was_asked_for()
         for piece, (index, tensor) in zip(self.pieces, self.tensors, strict=True):
             tensor.data = self._view(piece, weights[index])
             if index in self.used:
@@ -107,6 +116,14 @@ class Shard(InnerReplica):
 
     def gradients(self) -> list[Tensor]:
         return list(self.mean.values())
+
+    def share_of_mean(self, p: Tensor) -> Tensor:
+        """At stage 2, what has been reduced is no longer in any rank's `.grad`."""
+        share = super().share_of_mean(p)
+        for index, mean in self.mean.items() if self.stage == 2 else ():
+            if self.params[index] is p:
+                share.view(-1)[self.owned[index].start : self.owned[index].stop] += mean
+        return share
 
     def held_gradients(self) -> list[Tensor]:
         return [*super().held_gradients(), *self.mean.values()]
@@ -144,6 +161,19 @@ class Shard(InnerReplica):
 
         return complete
 
+    def _warn_if_state_was_asked_for(self) -> None:
+        """`state[p]` makes an empty entry, as it does in any optimizer, and so leaves a trace."""
+        asked = [i for i, p in enumerate(self.params) if self.state.pop(p, None) is not None]
+        if asked:
+            warnings.warn(
+                f"optimizer.state[{self.names[asked[0]]}] was read or edited, but under Zero it is "
+                "empty and the step ignores it: a rank keeps state only for the pieces that it "
+                "owns. Read the state with state_dict(all_ranks=True), and set it with "
+                "load_state_dict().",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
     def _views(self, weights: Mapping[int, Tensor]) -> list[tuple[int, Tensor]]:
         return [(p.parameter, self._view(p, weights[p.parameter])) for p in self.pieces]
 
@@ -154,14 +184,8 @@ class Shard(InnerReplica):
         return flat[piece.start : piece.stop]
 
 
-def _check_settings(optimizer_class: type[Optimizer], stage: int, partition: str) -> None:
+def _check_settings(stage: int, partition: str) -> None:
     if stage not in (1, 2):
         raise ValueError(f"stage must be 1 or 2, not {stage!r}. For stage 3, use PyTorch's FSDP.")
     if partition not in ("flat", "tensor"):
         raise ValueError(f'partition must be "flat" or "tensor", not {partition!r}.')
-    is_class = isinstance(optimizer_class, type)
-    if partition == "flat" and is_class and needs_whole_tensors(optimizer_class):
-        raise ValueError(
-            f"{optimizer_class.__name__} does not work element by element, so it cannot take the "
-            'slices that partition="flat" cuts. Use partition="tensor".'
-        )

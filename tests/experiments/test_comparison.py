@@ -91,6 +91,12 @@ def test_given_tolerances_are_used_as_they_are():
         compare(ONE, ONE, atol=math.inf)
 
 
+def test_a_tolerance_of_zero_is_not_taken_for_the_default():
+    check_twins(ONE, NEXT, device="cuda")
+    with pytest.raises(AssertionError):
+        check_twins(ONE, NEXT, device="cuda", tolerance=0)
+
+
 def test_unknown_objects_are_refused():
     with pytest.raises(TypeError, match="cannot look inside the Linear at model"):
         compare(*[{"model": torch.nn.Linear(1, 1)}] * 2)

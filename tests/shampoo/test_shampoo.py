@@ -200,6 +200,20 @@ def test_state_dtype_and_a_groups_own_blocks():
         assert state[0]["blocks"]["2x2"]["L_root"].dtype == expected
 
 
+def test_v_decays_with_bfloat16_state_and_after_a_resume():
+    model, saved = nn.Linear(2, 2, bias=False), None
+    for gradients in ([1.0] + [0.0] * 20, [0.0] * 20):
+        optimizer = Shampoo(model, state_dtype=torch.bfloat16)
+        if saved:
+            optimizer.load_state_dict(saved)
+        for value in gradients:
+            model.weight.grad = torch.full((2, 2), value)
+            optimizer.step()
+        saved = optimizer.state_dict()
+    v = optimizer.full_moments()["weight"].v
+    assert v.max().item() == pytest.approx(0.001 * 0.999**40, rel=0.01)
+
+
 @pytest.mark.parametrize(
     "wrong",
     [

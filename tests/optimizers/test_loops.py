@@ -1,0 +1,270 @@
+"""Training loops as people write them. Each gets the right result, or is told why it does not."""
+
+import warnings
+from contextlib import contextmanager, nullcontext
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from course_lib import compare
+from course_lib.adacons import AdaCons
+from course_lib.data_parallel import DataParallelOptimizer
+from course_lib.local_sgd import LocalSGD
+from course_lib.shampoo import Shampoo
+from course_lib.zero import Zero
+from tests.optimizers.scenarios import net, ordinary
+from tests.optimizers.worlds import World, assert_all_agree, play, play_real, public
+
+
+@pytest.fixture
+def on_both(ranks, kind):
+    """Plays a scenario on three real ranks and simulated. Returns the weights, which must agree."""
+
+    def run(scenario):
+        real, _ = play_real(ranks(3), scenario, kind)
+        compare(play(scenario, kind, "simulated", 3)[0], real).check(identical=True)
+        return public(real)
+
+    return run
+
+
+@contextmanager
+def no_warning():
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        yield
+
+
+def steps_on_shards(kind):
+    return kind.real in (Zero, Shampoo)
+
+
+def frees_grad(kind):
+    return kind.real is Zero and kind.keywords.get("stage", 2) == 2
+
+
+@pytest.mark.parametrize("wrapped_first", [False, True], ids=["afterwards", "beforehand"])
+def test_a_ddp_wrapper_that_the_optimizer_was_not_shown(ranks, kind, wrapped_first):
+    is_harmless = steps_on_shards(kind) and not frees_grad(kind)
+
+    def scenario(world):
+        (model,) = world.build(net).models
+        wrapper = DistributedDataParallel(model) if wrapped_first else None
+        optimizer = world.optimize()
+        wrapper = wrapper or DistributedDataParallel(model)
+        with no_warning(), torch.no_grad():
+            wrapper(world.batch(0, 0))
+        told = pytest.warns(RuntimeWarning) if is_harmless else pytest.raises(RuntimeError)
+        with told as caught:
+            world.train(forward=lambda model, x, rank: wrapper(x))
+        assert "DistributedDataParallel" in str(caught[0].message if is_harmless else caught.value)
+        optimizer.close()
+        with no_warning():
+            wrapper(world.batch(0, 0)).sum().backward()
+
+    real, _ = play_real(ranks(3), scenario, kind)
+    if is_harmless:
+        expected, _ = play(lambda w: w.build(net).optimize() and w.train(), kind, "oracle", 3)
+        compare(public(expected), public(real)).check()
+
+
+def test_ddp_within_pairs_of_ranks_and_local_sgd_across_them_is_left_alone(ranks):
+    def job():
+        r = dist.get_rank()
+        within = [dist.new_group(pair) for pair in ([0, 1], [2, 3])][r // 2]
+        across = [dist.new_group(pair) for pair in ([0, 2], [1, 3])][r % 2]
+        model = nn.Linear(1, 1, bias=False)
+        nn.init.zeros_(model.weight)
+        optimizer = LocalSGD(model, torch.optim.SGD, 1, process_group=across, lr=1.0)
+        with no_warning():
+            wrapper = DistributedDataParallel(model, process_group=within)
+            wrapper(torch.tensor([float(r)])).backward()
+        optimizer.step()
+        return model.weight.item()
+
+    assert ranks(4).run(job) == [-1.5] * 4
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("then_step", [False, True], ids=["backward", "step"])
+def test_the_models_own_zero_grad_drops_a_backward_that_raised(ranks, kind, set_to_none, then_step):
+    def scenario(world, fail):
+        (model,) = world.build(net).models
+        world.optimize()
+        world.train()
+        if fail:
+            hidden = model[:2](world.batch(dist.get_rank(), 9))
+            hidden.register_hook(lambda gradient: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                model[2:](hidden).sum().backward()
+            model.zero_grad(set_to_none)
+        for p in model.parameters() if then_step else ():
+            p.grad = torch.ones_like(p)
+        world.step() if then_step else world.train()
+
+    real, expected = (
+        public(play_real(ranks(3), lambda world, fail=fail: scenario(world, fail), kind)[0])
+        for fail in (True, False)
+    )
+    compare(expected, real).check(identical=True)
+
+
+@pytest.mark.parametrize("edit", ["add", "clear", "scale"])
+def test_a_gradient_that_is_edited_after_it_was_reduced(on_both, kind, edit):
+    if steps_on_shards(kind):
+        # At stage 2 there is no `.grad` to clear or scale, and no edit takes place.
+        message = "will ignore that" if edit == "add" or not frees_grad(kind) else None
+    else:
+        message = "without averaging it" if edit == "add" and kind.real is not LocalSGD else None
+
+    def scenario(world):
+        world.build(net).optimize()
+        world.backward(0)
+        world.optimizer.clip_grad_norm_(1e-3)
+        for p in (model[2].weight for model in world.models):
+            if edit == "add":
+                p.grad = torch.ones_like(p) + (0 if p.grad is None else p.grad)
+            elif p.grad is not None:
+                p.grad = None if edit == "clear" else p.grad.mul_(2)
+        told = pytest.warns(RuntimeWarning, match=rf"2\.weight\.grad.*{message}")
+        with told if message else no_warning():
+            world.step()
+
+    on_both(scenario)
+
+
+def test_an_ordinary_loop_gets_no_warning(on_both):
+    def scenario(world):
+        with no_warning():
+            ordinary(world)
+            world.backward(9)
+            world.optimizer.clip_grad_norm_(1e-3)
+            world.optimizer.clip_grad_norm_(1e-4)
+            world.step()
+
+    on_both(scenario)
+
+
+def test_assigning_param_groups_is_like_editing_them(on_both):
+    def scenario(world, assign):
+        optimizer = world.build(net).optimize()
+        world.train()
+        if assign:
+            optimizer.param_groups = [{**group, "lr": 1e-3} for group in optimizer.param_groups]
+        else:
+            optimizer.param_groups[0]["lr"] = 1e-3
+        world.train()
+
+    edited, assigned = (on_both(lambda w, a=assign: scenario(w, a)) for assign in (False, True))
+    compare(edited, assigned).check(identical=True)
+
+
+def test_taking_a_parameter_out_of_its_group_is_refused(on_both):
+    def scenario(world):
+        params = world.build(net).optimize().param_groups[0]["params"]
+        taken = params.pop()
+        with pytest.raises(RuntimeError, match="no longer lists the parameters"):
+            world.train()
+        params.append(taken)
+        world.step()
+
+    on_both(scenario)
+
+
+def test_assigning_an_empty_state_resets_it_and_any_other_is_refused(kind):
+    world = World(kind, "simulated", 3).build(net)
+    optimizer = world.optimize()
+    world.train()
+    before = optimizer.local_state()
+    optimizer.state = {world.models[0][0].weight: {"step": 1}}
+    with pytest.raises(RuntimeError, match="Use load_state_dict"):
+        optimizer.step()
+    compare(before, optimizer.local_state()).check(identical=True)
+    optimizer.state = {}
+    optimizer.step()  # with no gradient, so it makes no new state
+    assert [own["state"] for own in optimizer.local_state()] == [{}] * 3
+
+
+def test_zero_says_that_it_has_no_state_for_a_whole_parameter():
+    model = nn.Linear(2, 2)
+    optimizer = Zero(model, torch.optim.Adam)
+    optimizer.state[model.bias].clear()
+    with pytest.warns(RuntimeWarning, match=r"state\[bias\].*state_dict\(all_ranks=True\)"):
+        optimizer.step()
+
+
+def test_a_float16_mean_whose_sum_overflows(ranks, kind):
+    def scenario(world):
+        world.build(lambda: nn.Linear(1, 1, bias=False), torch.float16)
+        for model in world.models:
+            nn.init.zeros_(model.weight)
+        # Adam's own v would overflow in float16, on one process too.
+        inner = {} if kind.real is Shampoo else {"optimizer_class": torch.optim.SGD}
+        optimizer = world.optimize(**inner)
+        for _ in range(2):
+            losses = [(model.weight * 30_000).sum() for model in world.models]
+            losses[0].backward() if world.side == "real" else optimizer.backward(losses)
+            world.note(world.each(optimizer.clip_grad_norm_(1.0)))
+            world.step()
+
+    real, _ = play_real(ranks(3), scenario, kind)
+    compare(play(scenario, kind, "simulated", 3)[0], real).check(identical=True)
+    for norm, _, _, weights in public(real):
+        assert norm == pytest.approx(1 if kind.real is AdaCons else 30_000, rel=2e-3)
+        assert -1 < weights["weight"] < 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+def test_a_mask_buffer_keeps_its_values(on_both, dtype):
+    mask = torch.tensor([0, torch.finfo(dtype).min, -torch.inf], dtype=dtype)
+
+    def scenario(world):
+        for model in world.build(net).models:
+            model.register_buffer("mask", mask.clone())
+        world.optimize()
+        world.train()
+
+    compare([mask] * 3, [log[-1]["mask"] for log in on_both(scenario)]).check()
+
+
+def test_one_optimizers_step_leaves_anothers_graph_alone(ranks, kind):
+    def job():
+        halves = [nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)) for _ in range(2)]
+        model, keywords = nn.ModuleList(halves), dict(kind.keywords)
+        keywords |= {"schedule": 1} if kind.real is LocalSGD else {}
+        optimizers = [kind.real(model, params=list(h.parameters()), **keywords) for h in halves]
+        losses = [(half(torch.randn(5, 4)) - 1).square().sum() for half in halves]
+        for loss, optimizer in zip(losses, optimizers, strict=True):
+            loss.backward()
+            optimizer.step()
+        return list(model.buffers())
+
+    buffers = ranks(3).run(job)
+    compare([buffers[0]] * 3, buffers).check(identical=True)
+
+
+@pytest.mark.parametrize("quiet", [False, True], ids=["sync", "no_sync"])
+def test_full_gradient_is_the_mean_and_changes_nothing(ranks, kind, quiet):
+    def mean_gradients(world):
+        by_parameter = list(zip(*(model.parameters() for model in world.models), strict=True))
+        if world.side == "oracle":
+            return [[sum(p.grad for p in same) / 3] * 3 for same in by_parameter]
+        return [world.each(world.optimizer.full_gradient(world.mine(s))) for s in by_parameter]
+
+    def scenario(world):
+        optimizer = world.build(net).optimize()
+        world.backward(0)
+        with optimizer.no_sync() if quiet else nullcontext():
+            world.backward(1)
+        world.note(list(zip(*mean_gradients(world), strict=True)))
+        world.step()
+
+    assert_all_agree(ranks(3), scenario, kind)
+
+
+def test_full_gradient_refuses_another_tensor():
+    optimizer = DataParallelOptimizer(nn.Linear(2, 2), torch.optim.SGD)
+    with pytest.raises(ValueError, match="this optimizer's own parameters"):
+        optimizer.full_gradient(torch.zeros(2))
