@@ -16,11 +16,13 @@ READY := $(if $(VENV),$(VENV)/.installed)
 NBVAL := --nbval --nbval-current-env --nbval-cell-timeout=300
 # Many tests spend their time waiting for ranks. Each worker keeps its own warm clusters.
 WORKERS ?= -n 2 --dist=loadfile
+# A notebook's cells must stay on one worker, but the slow tests can be shared out one by one.
+test-slow: WORKERS := $(subst loadfile,worksteal,$(WORKERS))
 # Adam asks CUDA about its stream even on the CPU, which would take memory on GPU 0.
 NO_GPUS := CUDA_VISIBLE_DEVICES=
 ON_CPU := $(NO_GPUS) COURSE_DEVICE=cpu
 WITH_BACKEND := $(if $(BACKEND),COURSE_BACKEND=$(BACKEND))
-PYTEST_ON_CPU := $(ON_CPU) OMP_NUM_THREADS=1 $(PY) -m pytest $(WORKERS) --ignore=tests/browser
+PYTEST_ON_CPU = $(ON_CPU) OMP_NUM_THREADS=1 $(PY) -m pytest $(WORKERS) --ignore=tests/browser
 RUN_DEMO := $(PY) -m course_lib demo $(DEMO) --torchrun $(if $(NPROC),--nproc=$(NPROC))
 COLAB := build/colab
 extra = $(if $(VENV),$(PY) -m pip install --quiet --constraint constraints.txt --editable '.[$(1)]')

@@ -1,8 +1,9 @@
 """Real JupyterLab in headless Chromium, on a small laptop's screen.
 
-`make test-browser` opens every lesson untrusted. Then it runs each, moves every slider, saves it,
-shuts its kernel down, and opens it again. With LESSONS=all it does that in both themes, and leaves
-a picture of every output in results/browser. CHROMIUM names the browser, if it is not on the PATH.
+`make test-browser` opens every lesson untrusted. Then it runs two, moves every slider, saves each,
+shuts its kernel down, and opens it again. With LESSONS=all it does that for every lesson in both
+themes, and leaves a picture of every output in results/browser. CHROMIUM names the browser, if it
+is not on the PATH.
 """
 
 import json
@@ -24,7 +25,7 @@ EVERYTHING = os.environ.get("LESSONS") == "all"
 BROWSERS = [os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"]
 OUTPUTS = ".jp-CodeCell .jp-OutputArea"
 WIDGET = "application/vnd.jupyter.widget-view+json"
-each_notebook = pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
+TO_RUN = NOTEBOOKS if EVERYTHING else [NOTEBOOKS[1], NOTEBOOKS[5]]
 
 
 @pytest.fixture(params=["Light", "Dark"] if EVERYTHING else ["Light"])
@@ -142,7 +143,7 @@ def test_a_fresh_untrusted_copy_shows_every_picture(lab, page):
         assert_widgets_are_still_pictures(page, notebook)
 
 
-@each_notebook
+@pytest.mark.parametrize("notebook", TO_RUN, ids=lambda path: path.stem)
 def test_a_lesson_runs_and_redraws_and_shows_its_pictures_when_reopened(
     lab, page, notebook, tmp_path
 ):

@@ -41,17 +41,17 @@ def kernel(folder):
 
         def collect(message):
             content = message["content"]
-            texts.append(content.get("text") or content.get("data", {}).get("text/plain", ""))
-            if message["msg_type"] == "error":
-                texts.extend(content["traceback"])
+            texts.append(content.get("text", ""))  # a stream, which may stop in mid-line
+            shown = content.get("traceback") or [content.get("data", {}).get("text/plain", "")]
+            texts.extend(f"{text}\n" for text in shown if text)
 
         try:
             reply = client.execute_interactive(
                 source, output_hook=collect, timeout=300, allow_stdin=False, stop_on_error=False
             )["content"]
         except (Empty, TimeoutError):
-            raise CellError(source, "A hang", "\n".join(texts)) from None
-        text = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(filter(None, texts)))
+            raise CellError(source, "A hang", "".join(texts)) from None
+        text = re.sub(r"\x1b\[[\d;]*m", "", "".join(texts))
         if reply["status"] != "ok":
             raise CellError(source, reply["ename"], text)
         return text

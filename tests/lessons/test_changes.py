@@ -11,13 +11,13 @@ ROWS = """    torch.tensor([2.0, 5.0, 2.0]),
     torch.tensor([3.0, 1.0, 0.0]),
 """
 ANOTHER_ROW = "    torch.tensor([7.0, 1.0, 1.0]),\n"
-FEWER_STEPS = ("STEPS = 120", "STEPS = 12")
+SMALLER = [("STEPS = 120", "STEPS = 12"), ("width=48", "width=16")]  # for lesson 09
 
 
 def with_ranks(lesson, N, *edits):
     if lesson == "00":  # N is the number of rows
         return code_of(lesson, (ROWS, ANOTHER_ROW * (N - 2)), *edits)
-    return code_of(lesson, ("N = 4  #", f"N = {N}  #"), *edits, *[FEWER_STEPS] * (lesson == "09"))
+    return code_of(lesson, ("N = 4  #", f"N = {N}  #"), *edits, *SMALLER * (lesson == "09"))
 
 
 def captions(lesson, N):
@@ -40,19 +40,18 @@ def captions(lesson, N):
 
 @pytest.mark.parametrize("N", [2, 3, 5])
 @pytest.mark.parametrize("lesson", LESSONS)
-def test_another_number_of_ranks(lesson, N, tmp_path):
+def test_another_number_of_ranks(lesson, N, run):
     sources = with_ranks(lesson, N)
-    with kernel(tmp_path) as run:
-        if lesson == "02" and 8 % N:
-            with pytest.raises(CellError, match=f"{N} ranks cannot share 8 examples") as stopped:
-                list(map(run, sources))
-            assert f"N = {N}" in stopped.value.source
-            return
-        output = "\n".join(map(run, sources))
-        assert [caption for caption in captions(lesson, N) if caption not in output] == []
-        if N == 2:  # these need a lesson that has been run, and this is the quickest
-            run_every_cell_again(run, sources)
-            refuse_too_many_and_too_few(run, lesson)
+    if lesson == "02" and 8 % N:
+        with pytest.raises(CellError, match=f"{N} ranks cannot share 8 examples") as stopped:
+            list(map(run, sources))
+        assert f"N = {N}" in stopped.value.source
+        return
+    output = "\n".join(map(run, sources))
+    assert [caption for caption in captions(lesson, N) if caption not in output] == []
+    if N == 2:  # these need a lesson that has been run, and this is the quickest
+        run_every_cell_again(run, sources)
+        refuse_too_many_and_too_few(run, lesson)
 
 
 def run_every_cell_again(run, sources):
@@ -67,25 +66,22 @@ def refuse_too_many_and_too_few(run, lesson):
             run(next(source for source in with_ranks(lesson, N) if f"N = {N}  #" in source))
 
 
-def test_lesson_02_takes_its_own_advice_about_three_ranks(tmp_path):
+def test_lesson_02_takes_its_own_advice_about_three_ranks(run):
     ninth = ("[1, 0, 0]]", "[1, 0, 0], [0, 1, 0]]"), ("2, 1, -1])", "2, 1, -1, 0])")
-    with kernel(tmp_path) as run:
-        output = "\n".join(map(run, with_ranks("02", 3, *ninth)))
+    output = "\n".join(map(run, with_ranks("02", 3, *ninth)))
     assert "A rank sent 48 bytes, against 16." in output
 
 
-def test_lesson_00_with_fractions_and_its_doctor(tmp_path):
+def test_lesson_00_with_fractions_and_its_doctor(run):
     rows = {"1.0, 2.0, 3.0": "1.1, 2.3, 3.7", "4.0, 0.0, 1.0": "4.9, 0.1, 1.3"}
     rows |= {"2.0, 5.0, 2.0": "2.2, 5.7, 2.9", "3.0, 1.0, 0.0": "3.3, 1.9, 0.7"}
-    with kernel(tmp_path) as run:
-        assert "within tolerance: 12 numbers" in "\n".join(map(run, code_of("00", *rows.items())))
-        assert "two ranks on cpu: ok" in run("%run -m course_lib doctor")
-        assert "Saved" in run("%run -m course_lib demo zero2 --steps 3")
+    assert "within tolerance: 12 numbers" in "\n".join(map(run, code_of("00", *rows.items())))
+    assert "two ranks on cpu: ok" in run("%run -m course_lib doctor")
+    assert "Saved" in run("%run -m course_lib demo zero2 --steps 3")
 
 
-def test_lesson_03_with_a_model_too_small_to_learn_much(tmp_path):
-    with kernel(tmp_path) as run:
-        output = "\n".join(map(run, code_of("03", ("hidden=32", "hidden=8"))))
+def test_lesson_03_with_a_model_too_small_to_learn_much(run):
+    output = "\n".join(map(run, code_of("03", ("hidden=32", "hidden=8"))))
     assert "Ψ = 610" in output and "digits are read correctly: False" in output
 
 
