@@ -1,15 +1,17 @@
 """One step of AdaCons, as both twins. Read this file first.
 
 Data parallelism steps along ḡ, the mean of the ranks' gradients. AdaCons steps along the
-*aggregate* Σ αᵢ·gᵢ/‖gᵢ‖, in which every gradient is scaled to a length of 1 and given a weight.
-Those weights, the *alphas*, come from the raw values ⟨ḡ, gᵢ⟩/‖gᵢ‖, which say how well each gradient
-agrees with the mean. `compute_alphas` smooths them over steps, and makes them add up to 1.
+*aggregate* Σ αᵢ·gᵢ/‖gᵢ‖, in which every gradient is scaled to a length of 1 and multiplied by its
+*alpha*. The alphas come from the raw values ⟨ḡ, gᵢ⟩/‖gᵢ‖, which say how well each gradient agrees
+with the mean. `compute_alphas` sorts those, smooths them over steps, hands them back to the ranks,
+and makes them add up to 1. By default it hands them back as the method's authors do, which can give
+a rank another rank's value; `unsort="inverse"` gives each its own.
 
 The alphas need ḡ, and the aggregate needs the alphas, so it seems that the gradient must be sent
-twice. But an all-to-all gives each rank one shard of *every* gradient, and both are sums that can
-be worked out shard by shard. So this step sends hardly more than one all-reduce does.
+twice. But an all-to-all gives each rank one shard of *every* gradient, and the dot products and
+the aggregate can both be worked out shard by shard. So this sends hardly more than one all-reduce.
 
-`AdaCons` takes the same step, and can also do it the published way, with two all-reduces.
+`AdaCons` takes the same step, and can also do it with two all-reduces, as the authors do.
 """
 
 from collections.abc import Sequence
@@ -93,7 +95,7 @@ def simulated_adacons_step(
 
 
 def weigh(
-    rows: Tensor,  # N × k: one shard of every rank's gradient
+    rows: Tensor,  # one shard of every rank's gradient, with a row for each rank
     sums: Tensor,  # 2 × N: ⟨ḡ, gᵢ⟩ and ‖gᵢ‖² for the whole gradients
     last: Alphas | None,
     momentum: float,
@@ -103,5 +105,5 @@ def weigh(
     dots, squares = sums
     raw = per_length(dots, squares)  # ⟨ḡ, gᵢ⟩/‖gᵢ‖
     alphas = compute_alphas(raw, last.smoothed if last else None, momentum, unsort)
-    weights = per_length(alphas.normalized, squares)  # αᵢ/‖gᵢ‖
-    return alphas, weights.to(rows.dtype) @ rows
+    factors = per_length(alphas.normalized, squares)  # αᵢ/‖gᵢ‖
+    return alphas, factors.to(rows.dtype) @ rows

@@ -1,10 +1,13 @@
 """One step of data parallelism, as both twins. Read this file first.
 
 Every rank holds the whole model and the whole optimizer, and has run backward on a batch of its
-own. The ranks replace their gradients by the mean, which is the gradient of all those batches
-together. So if they begin with the same weights, they take the same step and stay the same.
+own. The ranks replace their gradients by the mean. If the batches are of one size and the loss is a
+mean, that is the gradient of all the batches together. And if the ranks begin with the same
+weights, they take the same step and stay the same.
 
-`DataParallelOptimizer` takes the same step, but sends each bucket while backward is still running.
+Every message pays the network's latency, so the gradients of several parameters travel together, as
+one *bucket*. `DataParallelOptimizer` takes the same step, but sends each bucket while backward is
+still running.
 """
 
 from collections.abc import Sequence
@@ -47,7 +50,11 @@ def data_parallel_step(
 def simulated_data_parallel_step(
     buckets: Sequence[Buckets], optimizer: Sequence[Optimizer]
 ) -> None:
-    """`data_parallel_step` for all ranks. Each argument is a list by rank."""
+    """`data_parallel_step` for all ranks. Each argument is a list by rank.
+
+    `zip(*buckets)` gives one bucket at a time, with every rank's copy of it. The simulation uses
+    one thread, as a real rank does, because more threads would round differently.
+    """
     N = len(optimizer)
     ranks = range(N)
 

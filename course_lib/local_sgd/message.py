@@ -53,6 +53,7 @@ class Message:
                 overwrite(tensor, mean)
         for buffer, scaled in zip(self.buffers, self.scaled, strict=True):
             limit = torch.finfo(buffer.dtype).max  # rounding must not carry a finite mean past it
+            scaled = scaled.real  # the message is complex if any parameter is
             mean = (scaled * headroom(world_size)).clamp(-limit, limit)
             overwrite(buffer, torch.where(scaled.isinf(), scaled, mean).view(buffer.shape))
         troubled, steps, squares, *present = (

@@ -5,8 +5,8 @@ batch. So the ranks' weights drift apart. After a *round* of h such steps, they 
 and are the same again. That costs one all-reduce for h steps, where data parallelism makes h. Each
 rank keeps its own optimizer state, such as momentum, throughout.
 
-`LocalSGD` takes the same step. It also counts the rounds, and can average the optimizer's state or
-add DiLoCo's outer optimizer.
+`LocalSGD` takes the same step. It also counts the rounds, and can average the optimizer's state
+too, or treat a round's change of the weights as the gradient of a second optimizer, as DiLoCo does.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ __all__ = ["local_sgd_step", "simulated_local_sgd_step"]
 def local_sgd_step(
     params: Sequence[Tensor],  # the model's parameters
     optimizer: Optimizer,  # an ordinary one, over those
-    ends_round: bool,  # such as `step % h == 0`; it must be the same on every rank
+    ends_round: bool,  # true at every h-th step, and the same on every rank
 ) -> None:
     """Call it on every rank, after backward."""
     _, N = rank_and_world_size()

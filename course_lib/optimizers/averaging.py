@@ -1,8 +1,8 @@
 """Take a mean over ranks whose sum would not fit.
 
 float16 ends at 65,504, so three gradients of 30,000 have a mean but no sum. Each rank therefore
-scales its term down first. The factor is a power of two, which changes no digit of the result
-unless a number is so small that float16 is already losing its digits.
+scales its term down first. The factor is a power of two, so that changes no digit of a number above
+about N · 6e-5. Smaller ones lose digits, as they do under DDP, which also divides first.
 """
 
 import torch

@@ -94,6 +94,7 @@ class BaseOptimizer(torch.optim.Optimizer, Generic[R]):
     def consolidate_state_dict(self, recipient_rank: int = 0) -> None:
         """Collect the whole state on one rank, for its `state_dict()`. Every rank must call it."""
         check_rank("recipient_rank", recipient_rank, self.world_size)
+        self._adopt_assignments()
         self._consolidated = self._collect_state(recipient_rank)
 
     def state_dict(self, all_ranks: bool = False) -> dict[str, Any]:
@@ -214,7 +215,8 @@ class BaseOptimizer(torch.optim.Optimizer, Generic[R]):
                 "the earlier state has been put back. Use load_state_dict() to set the state."
             )
         for replica in self._replicas:
-            replica.state.clear()
+            replica.reset_state()
+        self.state = self._replicas[0].state  # type: ignore[assignment]
 
     def _adopt_groups(self) -> None:
         first = self._replicas[0]

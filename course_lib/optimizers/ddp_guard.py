@@ -30,10 +30,10 @@ _guards: weakref.WeakSet["DdpGuard"] = weakref.WeakSet()
 
 
 class DdpGuard:
-    """Watches every wrapper of this replica's parameters, until `remove()`."""
+    """Watches every wrapper of this replica's trainable parameters, until `remove()`."""
 
     def __init__(self, replica: Replica, process_group: dist.ProcessGroup | None) -> None:
-        self._params = set(replica.params)
+        self._params = {id(replica.params[index]) for index in replica.trainable}
         self._takes_gradients = replica.reduces_in_backward
         self._needs_own_gradients = replica.needs_own_gradients
         self._ranks = _ranks_of(process_group)
@@ -44,7 +44,7 @@ class DdpGuard:
                 self.watch(wrapper, wrapper.module)
 
     def watch(self, wrapper: DistributedDataParallel, model: nn.Module) -> None:
-        if not self._params.isdisjoint(model.parameters()):
+        if not self._params.isdisjoint(map(id, model.parameters())):
             self._hooks.append(wrapper.register_forward_pre_hook(self._before_forward))
 
     def remove(self) -> None:

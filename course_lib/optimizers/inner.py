@@ -1,6 +1,7 @@
 """A replica whose update is that of an ordinary `torch.optim` optimizer, the *inner* one."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -44,6 +45,9 @@ class InnerReplica(Replica):
         self.inner.step()
         for group, inner_group in pairs:  # some optimizers keep a count there
             group.update(hyperparameters(inner_group))
+
+    def reset_state(self) -> None:
+        self.state = self.inner.state = defaultdict(dict)
 
     def share_of(self, place: int, state: Mapping[str, Any]) -> Mapping[str, Any]:
         """The part of its parameter's whole state that belongs to `tensors[place]`."""

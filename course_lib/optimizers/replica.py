@@ -194,6 +194,10 @@ class Replica:
     def held_parameters(self) -> Iterable[Tensor]:
         return self.everything().values()
 
+    def reset_state(self) -> None:
+        """Start a new state. The old one is left whole, since the caller may have kept it."""
+        self.state = {}
+
     def held_state(self) -> Iterator[Tensor]:
         return tensors_in(self.state)
 

@@ -1,14 +1,16 @@
 """One step of distributed Shampoo, as both twins. Read this file first.
 
-Shampoo is an optimizer whose step on a matrix of weights needs that whole matrix's gradient, and
-is costly. So each matrix is cut into *blocks*, which are stepped as if they were separate, and each
-block is given to one rank, its *owner*. Only the owner keeps the block's state and computes its
-step, which is `update_block`. Every rank still holds all the weights, for forward and backward.
+Shampoo multiplies a layer's gradient by one matrix on the left and another on the right, which it
+learns from earlier gradients, and which are its state along with Adam's. That needs the gradient as
+a whole matrix, and is costly. So each matrix is cut into *blocks*, which are stepped as if they
+were separate, and each block is given to one rank, its *owner*. Only the owner keeps the block's
+state and computes its step, which is `update_block`. Every rank still holds all the weights, for
+forward and backward.
 
-The ranks own different numbers of elements, so both collectives are told the `sizes` of the chunks.
-Together they send as much as one all-reduce.
+The ranks own different numbers of elements, so the chunks are not equal as in lesson 01, and both
+collectives are told their `sizes`. Together they send as much as one all-reduce.
 
-`Shampoo` takes the same step, but stacks blocks of one shape, to step many in one call.
+`Shampoo` takes the same step, but is quicker, since it steps all blocks of one shape in one call.
 """
 
 from collections.abc import Sequence
@@ -24,7 +26,7 @@ from course_lib.threads import one_thread
 
 __all__ = ["shampoo_step", "simulated_shampoo_step"]
 
-States = dict[int, BlockState]  # of one rank's blocks, by their place in its chunk
+States = dict[int, BlockState]  # of one rank's blocks, numbered in the order of its chunk
 
 
 def shampoo_step(
@@ -43,10 +45,10 @@ def shampoo_step(
     # 2. Each owner gets its blocks' summed gradient.
     total = real.reduce_scatter(g, order.sizes)
 
-    # 3. It steps those blocks, with the mean.
+    # 3. It steps those blocks. W lists views of `chunk`.
     chunk = w.split(order.sizes)[r]
     W, G = order.blocks(chunk, r), order.blocks(total / N, r)
-    update_blocks(W, G, states, settings)  # this changes `chunk`
+    step_own_blocks(W, G, states, settings)
 
     # 4. Collect every owner's new blocks.
     w = real.all_gather(chunk, order.sizes)
@@ -71,11 +73,11 @@ def simulated_shampoo_step(
     # 2. Each owner gets its blocks' summed gradient.
     total = simulated.reduce_scatter(g, order.sizes)
 
-    # 3. It steps those blocks, with the mean.
+    # 3. It steps those blocks. W lists views of `chunk`.
     chunk = [w[r].split(order.sizes)[r] for r in ranks]
     for r in ranks:
         W, G = order.blocks(chunk[r], r), order.blocks(total[r] / N, r)
-        update_blocks(W, G, states[r], settings)
+        step_own_blocks(W, G, states[r], settings)
 
     # 4. Collect every owner's new blocks.
     w = simulated.all_gather(chunk, order.sizes)
@@ -83,11 +85,11 @@ def simulated_shampoo_step(
         order.unpack(w[r], params[r])
 
 
-def update_blocks(
+def step_own_blocks(
     W: Sequence[Tensor], G: Sequence[Tensor], states: States, settings: Settings
 ) -> None:
     """Step each block of weights in `W`, in place, with its gradient in `G`. It sends nothing."""
-    for place in range(len(W)):
-        if place not in states:
-            states[place] = BlockState.start(W[place], settings.shampoo_eps)
-        W[place].copy_(update_block(W[place], G[place], states[place], settings))
+    for i in range(len(W)):
+        if i not in states:
+            states[i] = BlockState.start(W[i], settings.shampoo_eps)
+        W[i].copy_(update_block(W[i], G[i], states[i], settings))

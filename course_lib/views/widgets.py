@@ -23,7 +23,7 @@ _HIDE_THE_STILL = (
     ".course-still-{checksum}:not(.jp-OutputArea *){{display:none}}</style>"
 )
 _HIDE_THE_ERROR = (
-    f'<style>.jp-OutputArea:has(.course-still) [data-mime-type="{_WIDGET_VIEW}"]:not(:has(*))'
+    "<style>.jp-OutputArea:has(.course-still) .jp-OutputArea-output.lm-Panel:not(:has(*))"
     "{display:none}</style>"
 )
 _NOTE = '<div style="font-size:12px"><i>Run the cells up to this one to get the controls.</i></div>'

@@ -1,13 +1,15 @@
 """One step of ZeRO-2, as both twins. Read this file first.
 
 In data parallelism every rank keeps the same optimizer state, and takes the same step. ZeRO shares
-that work out. The weights are seen as one vector, of which each rank *owns* a shard. The all-reduce
-is split into its two halves, with the step between them: a reduce-scatter gives each owner its
-shard of the gradient, the owner steps that shard, and an all-gather gives everyone the new weights.
-The traffic and the result are the same, but a rank keeps state for only 1/N of the weights.
+that work out. The weights are flattened, and each rank *owns* a shard of them. The all-reduce is
+split into its two halves, with the step between them: a reduce-scatter gives each owner its shard
+of the gradient, the owner steps that shard, and an all-gather gives everyone the new weights. The
+traffic and the result are the same, but a rank keeps state for only 1/N of the weights. That is
+ZeRO's stage 1. At stage 2, a rank also keeps only its shard of the gradient.
 
-There are two pairs here. `zero2_step` is a whole training step for one small model, with Adam
-written out. `sharded_step` takes any model, and any optimizer that works element by element.
+There are two pairs of twins here. `sharded_step` takes any model, and any optimizer that works
+element by element. It flattens and shards a few parameters at a time, which are called a *bucket*.
+`zero2_step` is lesson 03's: a whole training step for one small model, with Adam written out.
 
 `Zero` takes the step of `sharded_step`, but sends each bucket while backward is still running, so
 that the whole gradient never exists at once.
@@ -38,6 +40,73 @@ __all__ = [
 Buckets = Sequence[Sequence[Tensor]]
 
 
+def own_shards(buckets: Buckets, rank: int, world_size: int) -> list[Tensor]:
+    """A copy of this rank's shard of each bucket's weights. Build its optimizer over these.
+
+    From then on the shards are the true weights: each step overwrites the parameters with them.
+    """
+    return [shard_of(flatten(params), rank, world_size) for params in buckets]
+
+
+def sharded_step(
+    buckets: Buckets,  # the model's parameters, in lists whose gradients travel together
+    shards: Sequence[Tensor],  # from `own_shards`: one for each bucket
+    optimizer: Optimizer,  # an ordinary one, over the shards and not over the parameters
+) -> None:
+    """Call it on every rank, after backward. Afterwards the parameters have no `.grad`."""
+    _, N = rank_and_world_size()
+
+    for i, params in enumerate(buckets):
+        # 1. Each owner gets its shard of the summed gradient.
+        g = flatten(gradients(params))
+        total = real.reduce_scatter(g)
+
+        # 2. Divide that shard by N. Free the whole gradient.
+        shards[i].grad = total / N
+        for p in params:
+            p.grad = None
+
+    # 3. Step the shards, which are all that the optimizer knows.
+    optimizer.step()
+
+    for i, params in enumerate(buckets):
+        # 4. Collect every owner's new weights.
+        w = real.all_gather(shards[i])
+        copy_into(params, w)
+
+
+@one_thread()
+def simulated_sharded_step(
+    buckets: Sequence[Buckets],
+    shards: Sequence[Sequence[Tensor]],
+    optimizer: Sequence[Optimizer],
+) -> None:
+    """`sharded_step` for all ranks. Each argument is a list by rank."""
+    N = len(optimizer)
+    ranks = range(N)
+
+    for i, params in enumerate(zip(*buckets, strict=True)):
+        # 1. Each owner gets its shard of the summed gradient.
+        g = [flatten(gradients(params[r])) for r in ranks]
+        total = simulated.reduce_scatter(g)
+
+        # 2. Divide that shard by N. Free the whole gradient.
+        for r in ranks:
+            shards[r][i].grad = total[r] / N
+            for p in params[r]:
+                p.grad = None
+
+    # 3. Step the shards, which are all that the optimizer knows.
+    for r in ranks:
+        optimizer[r].step()
+
+    for i, params in enumerate(zip(*buckets, strict=True)):
+        # 4. Collect every owner's new weights.
+        w = simulated.all_gather([shards[r][i] for r in ranks])
+        for r in ranks:
+            copy_into(params[r], w[r])
+
+
 def zero2_step(
     x: Tensor,  # batch × inputs: this rank's own batch
     y: Tensor,  # batch × outputs
@@ -63,7 +132,7 @@ def zero2_step(
     changes no input.
 
     To stay simple it broadcasts on every call and builds the whole gradient, so it has ZeRO-2's
-    arithmetic and state, but more than its traffic and its peak memory.
+    arithmetic and state, but it sends more than ZeRO-2 does, and has a higher peak of memory.
     """
     r, N = rank_and_world_size(process_group)
     check_tensors(r, N, x, y, w1, b1, w2, b2, m, v)
@@ -134,70 +203,3 @@ def simulated_zero2_step(
     # 5. Collect everyone's updated shards.
     w = simulated.all_gather(w_shard)
     return [Zero2State._make([*unflatten(w[r], like), m[r], v[r]]) for r in ranks]
-
-
-def own_shards(buckets: Buckets, rank: int, world_size: int) -> list[Tensor]:
-    """A copy of this rank's shard of each bucket's weights. Build its optimizer over these.
-
-    From then on the shards are the true weights: each step overwrites the parameters with them.
-    """
-    return [shard_of(flatten(params), rank, world_size) for params in buckets]
-
-
-def sharded_step(
-    buckets: Buckets,  # the model's parameters, in lists whose gradients travel together
-    shards: Sequence[Tensor],  # from `own_shards`: one for each bucket
-    optimizer: Optimizer,  # an ordinary one, over the shards and not over the parameters
-) -> None:
-    """Call it on every rank, after backward. Afterwards the parameters have no `.grad`."""
-    _, N = rank_and_world_size()
-
-    for i, params in enumerate(buckets):
-        # 1. Each owner gets its shard of the summed gradient.
-        g = flatten(gradients(params))
-        total = real.reduce_scatter(g)
-
-        # 2. Keep that shard's mean, and free the rest.
-        shards[i].grad = total / N
-        for p in params:
-            p.grad = None
-
-    # 3. Step the shards. The optimizer has no other state.
-    optimizer.step()
-
-    for i, params in enumerate(buckets):
-        # 4. Collect every owner's new weights.
-        w = real.all_gather(shards[i])
-        copy_into(params, w)
-
-
-@one_thread()
-def simulated_sharded_step(
-    buckets: Sequence[Buckets],
-    shards: Sequence[Sequence[Tensor]],
-    optimizer: Sequence[Optimizer],
-) -> None:
-    """`sharded_step` for all ranks. Each argument is a list by rank."""
-    N = len(optimizer)
-    ranks = range(N)
-
-    for i, params in enumerate(zip(*buckets, strict=True)):
-        # 1. Each owner gets its shard of the summed gradient.
-        g = [flatten(gradients(params[r])) for r in ranks]
-        total = simulated.reduce_scatter(g)
-
-        # 2. Keep that shard's mean, and free the rest.
-        for r in ranks:
-            shards[r][i].grad = total[r] / N
-            for p in params[r]:
-                p.grad = None
-
-    # 3. Step the shards. The optimizer has no other state.
-    for r in ranks:
-        optimizer[r].step()
-
-    for i, params in enumerate(zip(*buckets, strict=True)):
-        # 4. Collect every owner's new weights.
-        w = simulated.all_gather([shards[r][i] for r in ranks])
-        for r in ranks:
-            copy_into(params[r], w[r])

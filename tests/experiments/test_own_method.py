@@ -15,6 +15,7 @@ from course_lib.experiments.checking.own_method import try_method
         (real.all_reduce, None),
         (lambda g: real.all_reduce(g) / 3, "step 1 › rank 0"),
         (lambda g: real.all_reduce(real.send_right(g) * 0 + g), "send different things"),
+        (lambda g: torch.distributed.all_reduce(g) or g, "So use real.all_reduce"),
     ],
 )
 def test_a_method_of_ones_own_is_held_to_its_twin(ranks, twin, message):
@@ -48,7 +49,7 @@ def test_each_rank_has_fresh_state_in_each_trial_and_knows_the_shapes(attempt):
         state["error"] = x - sent
         return sent
 
-    def simulated_twin(g, state, shapes):
+    def simulated_twin(g, state=None, shapes=None):
         pairs = zip(g, state, strict=True)
         return simulated.all_reduce([signs_with_error_feedback(*pair, shapes) for pair in pairs])
 

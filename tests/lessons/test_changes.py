@@ -76,8 +76,18 @@ def test_lesson_00_with_fractions_and_its_doctor(run):
     rows = {"1.0, 2.0, 3.0": "1.1, 2.3, 3.7", "4.0, 0.0, 1.0": "4.9, 0.1, 1.3"}
     rows |= {"2.0, 5.0, 2.0": "2.2, 5.7, 2.9", "3.0, 1.0, 0.0": "3.3, 1.9, 0.7"}
     assert "within tolerance: 12 numbers" in "\n".join(map(run, code_of("00", *rows.items())))
+    cancelling = dict(
+        zip(rows, ("1000.1, 0.1", "-1000.1, 0.2", "0.1, 0.3", "0.1, -0.6"), strict=True)
+    )
+    output = "\n".join(map(run, code_of("00", *cancelling.items())))
+    assert "within tolerance: 8 numbers" in output and "different: first at rank 3" in output
     assert "two ranks on cpu: ok" in run("%run -m course_lib doctor")
     assert "Saved" in run("%run -m course_lib demo zero2 --steps 3")
+
+
+def test_lesson_07_with_gradients_that_cancel(run):
+    with pytest.raises(CellError, match="no positive sum to divide by"):
+        list(map(run, code_of("07", ("[0, -3, 0, 4]", "[-8, -7, -1, -4]"))))
 
 
 def test_lesson_03_with_a_model_too_small_to_learn_much(run):

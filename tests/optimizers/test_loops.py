@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from course_lib import compare
 from course_lib.adacons import AdaCons
 from course_lib.data_parallel import DataParallelOptimizer
-from course_lib.local_sgd import LocalSGD
+from course_lib.local_sgd import LocalSGD, SimulatedLocalSGD
 from course_lib.shampoo import Shampoo
 from course_lib.zero import Zero
 from tests.optimizers.scenarios import net, ordinary
@@ -68,6 +68,19 @@ def test_a_ddp_wrapper_that_the_optimizer_was_not_shown(ranks, kind, wrapped_fir
     if is_harmless:
         expected, _ = play(lambda w: w.build(net).optimize() and w.train(), kind, "oracle", 3)
         compare(public(expected), public(real)).check()
+
+
+def test_a_ddp_wrapper_that_shares_only_frozen_weights_is_left_alone(ranks):
+    def job():
+        frozen, head = nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 1)
+        optimizer = Zero(nn.Sequential(frozen, nn.Linear(2, 1)), torch.optim.SGD)
+        with no_warning():
+            wrapper = DistributedDataParallel(nn.Sequential(frozen, head))
+            wrapper(torch.ones(2)).mul(dist.get_rank()).backward()
+        optimizer.close()
+        return head.bias.grad.item()
+
+    assert ranks(3).run(job) == [1, 1, 1]
 
 
 def test_ddp_within_pairs_of_ranks_and_local_sgd_across_them_is_left_alone(ranks):
@@ -182,8 +195,9 @@ def test_assigning_an_empty_state_resets_it_and_any_other_is_refused(kind):
     with pytest.raises(RuntimeError, match="Use load_state_dict"):
         optimizer.step()
     compare(before, optimizer.local_state()).check(identical=True)
-    optimizer.state = {}
-    optimizer.step()  # with no gradient, so it makes no new state
+    kept, optimizer.state = optimizer.state, {}
+    optimizer.consolidate_state_dict()
+    assert optimizer.state_dict()["state"] == {} and all(kept.values()) and kept
     assert [own["state"] for own in optimizer.local_state()] == [{}] * 3
 
 
@@ -227,6 +241,16 @@ def test_a_mask_buffer_keeps_its_values(on_both, dtype):
         world.train()
 
     compare([mask] * 3, [log[-1]["mask"] for log in on_both(scenario)]).check()
+
+
+def test_local_sgd_averages_a_float_buffer_beside_complex_weights():
+    replicas = [nn.Linear(1, 1, dtype=torch.complex64) for _ in range(2)]
+    for replica in replicas:
+        replica.register_buffer("seen", torch.zeros(1))
+    optimizer = SimulatedLocalSGD(replicas, torch.optim.SGD, 1)
+    replicas[1].seen += 3
+    optimizer.step()
+    assert [replica.seen.item() for replica in replicas] == [1.5, 1.5]
 
 
 def test_one_optimizers_step_leaves_anothers_graph_alone(ranks, kind):

@@ -62,13 +62,14 @@ def try_method(
     histories, losses, traces = zip(*cluster.run(on_a_rank), strict=True)
     weights = [[own for (own,) in step] for step in zip(*histories, strict=True)]
     named = [{f"step {n}": step for n, step in enumerate(run, 1)} for run in (expected, weights)]
-    match = check_twins(named[0], named[1], device=cluster.device, levels=("rank",))
     if (merged := Trace.merge(traces)) != trace:
         raise AssertionError(
             f"The twins send different things: {trace.total_bytes:,} bytes in {len(trace.events)} "
             f"collectives when simulated, and {merged.total_bytes:,} in {len(merged.events)} for "
-            "real. Only the collectives of course_lib are counted."
+            "real. Only the collectives of course_lib are counted, and only they add in the "
+            "simulation's order. So use real.all_reduce and its like, and not torch.distributed's."
         )
+    match = check_twins(named[0], named[1], device=cluster.device, levels=("rank",))
     return Trial(match, losses[0], trace, bool(compare([weights[-1][0]] * N, weights[-1])))
 
 
@@ -81,13 +82,13 @@ def _copy(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _supplied(fn: Callable[..., Any], **offered: Any) -> Callable[..., Any]:
-    """`fn`, given whichever of the `offered` arguments it requires."""
+    """`fn`, given whichever of the `offered` arguments it has no value for."""
     try:
         _, *others = inspect.signature(fn).parameters.values()
     except ValueError:  # a built-in function, such as torch.sign
         return fn
-    required = {p.name for p in others if p.default is p.empty}
-    return partial(fn, **{name: value for name, value in offered.items() if name in required})
+    wanted = {p.name for p in others if p.default is p.empty or p.default is None}
+    return partial(fn, **{name: value for name, value in offered.items() if name in wanted})
 
 
 @one_thread()
