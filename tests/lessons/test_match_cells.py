@@ -23,8 +23,12 @@ BREAKS = {
     "01": REVERSED_SUM,
     "02": nudged("data_parallel/real.py", "all_reduce(g, **self._via)", "total"),
     "03": REVERSED_SUM,
-    "04": nudged("zero/real.py", "reduce_scatter(g, bucket.sizes, **via)", "total"),
-    "05": ("shampoo/real.py", "background.wait(summing)", "background.wait(summing) * (1 + 1e-15)"),
+    "04": nudged("zero/real.py", "reduce_scatter(g, bucket.sizes, **via)", "total[0]"),
+    "05": (
+        "shampoo/real.py",
+        "background.wait(summing)",
+        "[total * (1 + 1e-15) for total in background.wait(summing)]",
+    ),
     "06": ("local_sgd/real.py", "divisor=N,", "divisor=N * (1 + 1e-15),"),
     "07": nudged("adacons/real.py", "real.all_reduce(sums, **via)", "sums"),
     "09": nudged("adacons/real.py", "real.all_reduce(sums, **via)", "sums"),  # the last of its five
