@@ -1,7 +1,7 @@
 """Count the memory that tensors really keep alive."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -55,14 +55,14 @@ class Allocations(DispatchMode):
 
 
 def _storages(values: Any) -> dict[int, Any]:
-    dense = [tensor for tensor in _tensors(values) if not tensor.is_sparse]
+    dense = [tensor for tensor in tensors_in(values) if not tensor.is_sparse]
     return {id(storage): storage for storage in (tensor.untyped_storage() for tensor in dense)}
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
-    """The tensors among an operation's arguments or results."""
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Every tensor in `value`, however deep it lies in lists, tuples and dicts."""
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)

@@ -71,7 +71,7 @@ def _run(args: argparse.Namespace) -> int:
     world_size = _world_size(args.nproc, device)
     jobs = _long_jobs(args) if args.size or args.text or args.checkpoint or args.every else []
     if device == "cpu":  # Adam asks CUDA about its stream, which would take memory on GPU 0
-        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # Windows would take "" to mean unset
+        os.environ["CUDA_VISIBLE_DEVICES"] = group.NO_GPUS
     if args.torchrun and not dist.is_torchelastic_launched():
         given = [f"--{key}={vars(args)[key]}" for key in _HANDED_ON if vars(args)[key]]
         name = [args.name] if args.name else []

@@ -12,8 +12,8 @@ from course_lib.local_sgd.averaged_state import find_slots, fresh_state
 from course_lib.local_sgd.message import Message
 from course_lib.local_sgd.rounds import Clock
 from course_lib.local_sgd.schedule import QuadraticRule, Schedule, check_count, check_schedule
+from course_lib.memory import tensors_in
 from course_lib.optimizers import census
-from course_lib.optimizers.checkpoint import tensors_in
 from course_lib.optimizers.inner import InnerReplica
 from course_lib.optimizers.replica import Seat
 

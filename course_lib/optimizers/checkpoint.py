@@ -1,7 +1,7 @@
 """The checkpoint format: `torch.optim`'s own, with three more entries that it ignores."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -83,11 +83,3 @@ def snapshot(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(snapshot, value))
     return copy.deepcopy(value)
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from course_lib.memory import held_bytes
+from course_lib.memory import held_bytes, tensors_in
 from course_lib.optimizers import census
 from course_lib.optimizers.averaging import as_term
 from course_lib.optimizers.buckets import Bucket
-from course_lib.optimizers.checkpoint import snapshot, tensors_in
+from course_lib.optimizers.checkpoint import snapshot
 
 __all__: list[str] = []
 
