@@ -108,6 +108,14 @@ _probes[f"torch.nn.Module.{PARAMETER_TABLE}"] = (
 DispatchMode = _take("torch.utils._python_dispatch:TorchDispatchMode", "counting allocations")
 tree_map_only = _take("torch.utils._pytree:tree_map_only", "checking exercises")
 
+_backend_of = _take(f"{_PROCESS_GROUP}._get_backend", "giving nodes their group's timeout")
+
+
+def timeout_of(group: Any) -> Any:
+    """How long a process group waits for a message. A new group does not inherit that."""
+    return _backend_of(group, group._device_types[0]).options._timeout
+
+
 _COMPILER = _source("a quick first step on forked ranks", "_dynamo")
 
 

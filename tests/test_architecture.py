@@ -14,6 +14,7 @@ LAYERS = [
     ["commands", "gpus", "torch_internals"],
     ["collectives", "memory", "threads"],
     ["cluster", "optimizers"],
+    ["compression"],
     ALGORITHMS[:-2],
     ALGORITHMS[-2:],  # they build on Shampoo's blocks
     ["experiments"],
@@ -50,12 +51,14 @@ def test_the_twins_keep_apart(package):
 def test_no_twin_calls_the_others_collectives():
     """Exchanges and plain twins keep both in one file, so this looks at each function."""
     of_real = {"real", "background", "dist"}
-    paths = [p for p in MODULES if p.name in ("plain.py", "exchange.py", "mean.py", "owners.py")]
+    names = ("plain.py", "exchange.py", "mean.py", "owners.py", "hybrid.py", "streaming.py")
+    names += ("plain_nodes.py", "plain_diloco.py")
+    paths = [p for p in MODULES if p.name in names or p.parent.name == "compression"]
     functions = [
         node
         for path in paths
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        if isinstance(node, ast.FunctionDef)
+        if isinstance(node, ast.FunctionDef) and node.name != "as_twins"
     ]
     assert len(functions) > 30
     for function in functions:
@@ -66,7 +69,7 @@ def test_no_twin_calls_the_others_collectives():
 
 def test_only_the_real_group_sends_tensors():
     sends = re.compile(r"dist\.(i?send|i?recv|batch_isend|broadcast|reduce|all_(?!gather_object))")
-    packages = {"collectives", "optimizers", *ALGORITHMS}
+    packages = {"collectives", "optimizers", "compression", *ALGORITHMS}
     senders = {
         path.name
         for path in MODULES

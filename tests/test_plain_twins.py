@@ -12,7 +12,17 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from course_lib import adacons, compare, data_parallel, local_sgd, muon, shampoo, soap, zero
+from course_lib import (
+    adacons,
+    compare,
+    compression,
+    data_parallel,
+    local_sgd,
+    muon,
+    shampoo,
+    soap,
+    zero,
+)
 from course_lib.collectives import Trace
 from course_lib.threads import one_thread
 from tests.support import WORLD_SIZES
@@ -218,6 +228,12 @@ def test_a_missing_gradient_is_explained(name):
     [
         (zero.simulated_zero2_step, zero.zero2_step),
         (zero.simulated_zero3_step, zero.zero3_step),
+        (zero.simulated_step_in_nodes, zero.step_in_nodes),
+        (local_sgd.simulated_two_level_step, local_sgd.two_level_step),
+        (local_sgd.simulated_streaming_step, local_sgd.streaming_step),
+        (compression.simulated_top_k_mean, compression.top_k_mean),
+        (compression.simulated_quantized_mean, compression.quantized_mean),
+        (compression.simulated_power_sgd_mean, compression.power_sgd_mean),
         *(entry[:2] for entry in PLAIN.values()),
     ],
     ids=lambda twins: twins[1].__name__,

@@ -2,6 +2,7 @@
 
 from course_lib.collectives import cost, real, simulated
 from course_lib.collectives.chunks import chunk_size, pad
+from course_lib.collectives.nodes import RealNodes, SimulatedNodes
 from course_lib.collectives.real_group import Flavour, RealGroup
 from course_lib.collectives.simulated_group import SimulatedGroup
 from course_lib.collectives.trace import Event, Trace
@@ -10,7 +11,9 @@ __all__ = [
     "Event",
     "Flavour",
     "RealGroup",
+    "RealNodes",
     "SimulatedGroup",
+    "SimulatedNodes",
     "Trace",
     "chunk_size",
     "cost",

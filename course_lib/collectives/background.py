@@ -29,7 +29,7 @@ from course_lib.torch_internals import copy_each
 __all__: list[str] = []
 
 T = TypeVar("T")
-Operation = Generator[None, None, T]
+Operation = Generator[Any, None, T]
 Parts = Sequence[Tensor]
 Chunks = Sequence[Parts]
 
@@ -170,9 +170,7 @@ def all_reduce_(
             _fill(parts, flat)
         return
     padding = parts[0].new_zeros(-sum(part.numel() for part in parts) % group.world_size)
-    # Two ranks send the same bytes if they swap whole vectors, and then they need no second leg.
-    # But each must hold and add twice as much, which for a large vector costs more than the leg.
-    swaps = group.world_size == 2 and sum(part.nbytes for part in parts) <= _SWAP_BYTES
+    swaps = _swaps(sum(part.nbytes for part in parts), group)
     padded = [*parts, padding]
     chunks = cut_evenly(padded, 1) * 2 if swaps else cut_evenly(padded, group.world_size)
     totals = (yield from _add_chunks(chunks, transport, add_in)) if group.others else chunks[0]
@@ -180,6 +178,11 @@ def all_reduce_(
         part.copy_(total) if divisor == 1 else torch.div(total, divisor, out=part)
     if not swaps:
         yield from _share_chunks(chunks, transport)
+
+
+def legs_of_all_reduce(count: int, group: RealGroup, device: torch.device) -> int:
+    """How many times an all-reduce of `count` bytes sends and then waits."""
+    return 1 if group.is_native(device) or _swaps(count, group) else 2
 
 
 def broadcast_(vector: Tensor, group: RealGroup) -> Operation[None]:
@@ -216,6 +219,14 @@ def rows_by_part(arrived: Tensor, parts: Parts, world_size: int) -> list[Tensor]
     columns = arrived.view(world_size, len(arrived) // world_size)
     matrices = columns.split([len(part) for part in parts], dim=1) if parts else ()
     return [matrix.clone(memory_format=torch.contiguous_format) for matrix in matrices]
+
+
+def _swaps(count: int, group: RealGroup) -> bool:
+    """Two ranks send the same bytes if they swap whole vectors, and then they need no second leg.
+
+    But each must hold and add twice as much, which for a large vector costs more than the leg.
+    """
+    return group.world_size == 2 and count <= _SWAP_BYTES
 
 
 def _add_through_cpu(
@@ -274,7 +285,7 @@ def _receive(
 
 
 def _wait(requests: Sequence[Any]) -> Operation[None]:
-    yield
+    yield requests  # for a caller that must see them end, but will not resume the operation
     for request in requests:
         request.wait()
 

@@ -58,6 +58,16 @@ class RealGroup:
             self.progress.store.set(self.progress.keys[self.rank], str(self.progress.begun))
 
     @property
+    def within(self) -> "RealGroup":
+        """The ranks of this one's node. Unless this is a `RealNodes`, it is the whole group."""
+        return self
+
+    @property
+    def across(self) -> "RealGroup":
+        """This rank and its counterparts in the other nodes, or likewise the whole group."""
+        return self
+
+    @property
     def takes_cpu_tensors(self) -> bool:
         """False for NCCL alone, but not with a backend for each device: "cpu:gloo,cuda:nccl"."""
         return "cpu:" in self.backends

@@ -1,6 +1,7 @@
 """A group of simulated ranks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 __all__ = ["SimulatedGroup"]
 
@@ -20,3 +21,14 @@ class SimulatedGroup:
             raise ValueError(
                 f"A group needs one or more different ranks, from 0 up, not {list(self.members)}."
             )
+
+    def within(self, *by_rank: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+        """Each node's group, with its ranks' entries from these lists.
+
+        Unless this is a `SimulatedNodes`, there is only the whole group.
+        """
+        yield self, *by_rank
+
+    def across(self, *by_rank: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+        """Likewise for each set of counterparts, which have the same place in their nodes."""
+        yield self, *by_rank

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 __all__ = ["Event", "Trace"]
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -28,9 +31,15 @@ class Trace:
 
     A simulation records all of its ranks. A real rank knows only what it sent itself, so
     `Trace.merge` joins the ranks' traces into one that equals the simulation's.
+
+    Two traces are equal if each rank has the same events in the same order. Groups that share no
+    rank work side by side, so it does not matter which of them is listed first.
     """
 
     events: list[Event] = field(default_factory=list)
+
+    def __eq__(self, other: object) -> bool:
+        return _by_rank(self) == _by_rank(other) if isinstance(other, Trace) else NotImplemented
 
     def __enter__(self) -> Trace:
         _recording.append(self)
@@ -110,6 +119,36 @@ def recorded_as(operation: str) -> Iterator[None]:
     with unrecorded() as parts:
         yield
     record(operation, _add_up(parts.events), parts.events[0].group or ())
+
+
+def kept_together(operation: Generator[Any, None, T]) -> Generator[Any, None, T]:
+    """Record all the collectives of a background operation in the place where it began.
+
+    A simulation has no background, and makes them one after the other.
+    """
+    listeners, last = list(_recording), None
+    while True:
+        with unrecorded() as leg:
+            try:
+                waiting_for, end = next(operation), None
+            except StopIteration as stop:
+                end = stop
+        for events in (trace.events for trace in listeners if leg.events):
+            earlier = (n + 1 for n in reversed(range(len(events))) if events[n] is last)
+            place = len(events) if last is None else next(earlier, len(events))
+            events[place:place] = leg.events
+        last = leg.events[-1] if leg.events else last
+        if end is not None:
+            return end.value
+        yield waiting_for
+
+
+def _by_rank(trace: Trace) -> dict[int, list[Event]]:
+    events: dict[int, list[Event]] = {}
+    for event in trace.events:
+        for rank in event.sent:
+            events.setdefault(rank, []).append(event)
+    return events
 
 
 def _add_up(events: Sequence[Event]) -> dict[int, int]:

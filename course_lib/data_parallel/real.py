@@ -5,7 +5,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from course_lib.optimizers import Mean, RealOptimizer, Replicated
+from course_lib.compression import Compressor
+from course_lib.data_parallel.parts import parts_for
+from course_lib.optimizers import RealOptimizer
 
 __all__ = ["DataParallelOptimizer"]
 
@@ -18,6 +20,8 @@ class DataParallelOptimizer(RealOptimizer):
     Args:
         bucket_bytes: gradients are sent once this many are ready. 0 sends each tensor alone, and
             None means 25 MiB.
+        compress: a `Compressor`, such as `PowerSGD()`. Nothing is then sent during backward, and
+            `.grad` is this rank's own until `clip_grad_norm_()` or `step()`.
         keywords: `params`, `collectives`, `broadcast_buffers` and `process_group`, as for every
             optimizer here. The rest go to `optimizer_class`.
     """
@@ -28,6 +32,8 @@ class DataParallelOptimizer(RealOptimizer):
         optimizer_class: type[Optimizer],
         *,
         bucket_bytes: float | None = None,
+        compress: Compressor | None = None,
         **keywords: Any,
     ) -> None:
-        super().__init__(model, optimizer_class, Mean(), Replicated(bucket_bytes), **keywords)
+        exchange, layout = parts_for(bucket_bytes, compress)
+        super().__init__(model, optimizer_class, exchange, layout, **keywords)

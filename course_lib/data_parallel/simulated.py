@@ -6,7 +6,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from course_lib.optimizers import Mean, Replicated, SimulatedOptimizer
+from course_lib.compression import Compressor
+from course_lib.data_parallel.parts import parts_for
+from course_lib.optimizers import SimulatedOptimizer
 
 __all__ = ["SimulatedDataParallelOptimizer"]
 
@@ -20,6 +22,8 @@ class SimulatedDataParallelOptimizer(SimulatedOptimizer):
         optimizer_class: type[Optimizer],
         *,
         bucket_bytes: float | None = None,
+        compress: Compressor | None = None,
         **keywords: Any,
     ) -> None:
-        super().__init__(replicas, optimizer_class, Mean(), Replicated(bucket_bytes), **keywords)
+        exchange, layout = parts_for(bucket_bytes, compress)
+        super().__init__(replicas, optimizer_class, exchange, layout, **keywords)

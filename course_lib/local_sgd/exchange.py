@@ -55,19 +55,21 @@ class EveryHSteps(Exchange):
             replica.state.begin_step(once)
             step(replica)
 
-        ended = [replica.state.clock.round_is_over for replica in replicas]
-        if all(ended):
+        if check_rounds_end_together(replicas):
             self.simulated_sync(replicas, group)
-        elif any(ended):
-            raise RuntimeError(
-                "The ranks would come to this sync after different numbers of steps, because "
-                f"their rounds have h = {[replica.state.clock.h for replica in replicas]}. They "
-                "must all have the same schedule and learning rate."
-            )
 
     def sync(self, replica: Replica, group: RealGroup) -> None:
-        rank: LocalSGDRank = replica.state
         group.announce()
+        if problem := self.average(replica, group):
+            raise problem
+
+    def simulated_sync(self, replicas: Sequence[Replica], group: SimulatedGroup) -> None:
+        if problem := self.simulated_average(replicas, group):
+            raise problem
+
+    def average(self, replica: Replica, group: RealGroup) -> RuntimeError | None:
+        """End the round. Returns any problem that a rank has told of, which all of them hear."""
+        rank: LocalSGDRank = replica.state
 
         # 1. Average the weights, the named state and the float buffers.
         message = rank.message(rank.agreed, replica.broadcast_buffers)
@@ -86,10 +88,11 @@ class EveryHSteps(Exchange):
         # 3. Take any outer step. Integers have no mean, so they take rank 0's.
         rank.end_round()
         copy_from_rank_0(rank.integer_buffers(), replica.device, group)
-        if problem:
-            raise problem
+        return problem
 
-    def simulated_sync(self, replicas: Sequence[Replica], group: SimulatedGroup) -> None:
+    def simulated_average(
+        self, replicas: Sequence[Replica], group: SimulatedGroup
+    ) -> RuntimeError | None:
         ranks: list[LocalSGDRank] = [replica.state for replica in replicas]
         N, device = group.world_size, replicas[0].device
 
@@ -116,5 +119,16 @@ class EveryHSteps(Exchange):
         for rank in ranks:
             rank.end_round()
         simulated_copy_from_rank_0([rank.integer_buffers() for rank in ranks], device, group)
-        if problem:
-            raise problem
+        return problem
+
+
+def check_rounds_end_together(replicas: Sequence[Replica]) -> bool:
+    """Whether the round is over. Real ranks that disagreed would wait for each other."""
+    ended = [replica.state.clock.round_is_over for replica in replicas]
+    if any(ended) and not all(ended):
+        raise RuntimeError(
+            "The ranks would come to this sync after different numbers of steps, because "
+            f"their rounds have h = {[replica.state.clock.h for replica in replicas]}. They "
+            "must all have the same schedule and learning rate."
+        )
+    return all(ended)

@@ -20,7 +20,7 @@ from course_lib.memory import tensors_in
 from course_lib.optimizers import ExchangeState, Replica
 from course_lib.optimizers.ranks import HALF_FROZEN, SPARSE
 from course_lib.optimizers.replica import overwrite
-from course_lib.optimizers.saved import PLAIN, snapshot
+from course_lib.optimizers.saved import snapshot
 
 __all__: list[str] = []
 
@@ -44,13 +44,16 @@ class Clock:
 class Report(NamedTuple):
     """What a rank tells the others at a sync, if any of them has something to tell."""
 
+    rank: int
     steps_done: int
     trouble: str | None
     new: list[str]  # the parameters that it has begun to train since the last sync
+    shares: list[list[int]]  # in a node, how many elements of each bucket each rank owns
 
 
 class LocalSGDRank(ExchangeState):
     differs = reads_stored = True
+    sends_weights = True  # in the message that ends a round
 
     def __init__(
         self,
@@ -70,6 +73,15 @@ class LocalSGDRank(ExchangeState):
     @property
     def lr(self) -> float:
         return float(self.replica.groups[0].get("lr") or 0)
+
+    @property
+    def is_together(self) -> bool:
+        """Whether all the ranks hold the same weights."""
+        return not self.clock.steps_in_round
+
+    @property
+    def has_outer(self) -> bool:
+        return self.outer is not None
 
     @property
     def new(self) -> list[int]:
@@ -104,12 +116,12 @@ class LocalSGDRank(ExchangeState):
             for slot, tensor in zip(slots, own, strict=True)
         ]
         return Message(
-            tensors=[*state, *(params[index] for index in indices)],
+            tensors=[*state, *(params[index] for index in indices if self.sends_weights)],
             buffers=[b for b in replica.model.buffers() if with_buffers and b.is_floating_point()],
             present=[tensor is not None for tensor in own],
             troubled=bool(self.trouble or self.new),
             steps_done=self.clock.steps_done,
-            world_size=replica.world_size,
+            world_size=replica.workers,
             device=replica.device,
         )
 
@@ -141,15 +153,24 @@ class LocalSGDRank(ExchangeState):
             self._round_weights()
         torch.autograd.graph.increment_version([self.replica.params[i] for i in self.agreed])
         self.clock.steps_in_round = 0
-        self.clock.sync_steps.append(self.clock.steps_done)
+        self.note_sync()
+
+    def wait(self) -> None:
+        """Let any messages that are still travelling arrive."""
+
+    def note_sync(self) -> None:
+        if self.clock.sync_steps[-1:] != [self.clock.steps_done]:
+            self.clock.sync_steps.append(self.clock.steps_done)
 
     def integer_buffers(self) -> list[Tensor]:
         buffers = self.replica.model.buffers() if self.replica.broadcast_buffers else ()
         return [buffer for buffer in buffers if not buffer.is_floating_point()]
 
     def report(self) -> Report:
-        trouble, self.trouble = self.trouble, None
-        return Report(self.clock.steps_done, trouble, [self.replica.names[i] for i in self.new])
+        replica, trouble, self.trouble = self.replica, self.trouble, None
+        new = [replica.names[index] for index in self.new]
+        shares = [bucket.sizes for bucket in replica.buckets if replica.layout.sharded]
+        return Report(replica.overall_rank, self.clock.steps_done, trouble, new, shares)
 
     def grow(self) -> None:
         self.slots = find_slots(self.replica, self.average_state)
@@ -172,26 +193,14 @@ class LocalSGDRank(ExchangeState):
         return {"round": asdict(self.clock), "outer": outer}
 
     def prepare_load(self, saved: Mapping[str, Any]) -> Callable[[], None]:
-        if saved["algorithm"] == PLAIN:
+        if "round" not in saved:
             warnings.warn(
                 "This is a plain optimizer's checkpoint. Every rank takes its state, and a new "
                 f"round starts from step {self.clock.steps_done}: set that with start_step=.",
                 stacklevel=2,
             )
             return lambda: setattr(self.clock, "steps_in_round", 0)
-        clock, N = Clock(**snapshot(saved["round"])), len(saved["ranks"])
-        if clock.steps_in_round and self.replica.world_size != N:
-            raise ValueError(
-                f"The checkpoint was saved in mid-round, when its {N} ranks had different weights, "
-                f"so {self.replica.world_size} cannot resume it. Load it on {N}, call "
-                "synchronize(), and save again."
-            )
-        if (saved["outer"] is None) != (self.outer is None):
-            has = "has no" if saved["outer"] is None else "has an"
-            raise ValueError(
-                f"The checkpoint {has} outer optimizer. Give outer= as it was given then."
-            )
-        anchors, outer = self._new_outer()
+        clock, (anchors, outer) = self.read_clock(saved), self._new_outer()
         if outer:
             outer.load_state_dict(
                 snapshot({k: v for k, v in saved["outer"].items() if k != "anchors"})
@@ -204,6 +213,34 @@ class LocalSGDRank(ExchangeState):
 
         return complete
 
+    def read_clock(self, saved: Mapping[str, Any]) -> Clock:
+        """The checkpoint's clock, if these ranks can go on from it."""
+        clock, N = Clock(**snapshot(saved["round"])), len(saved["ranks"])
+        is_together = saved.get("streaming", {}).get("together", not clock.steps_in_round)
+        if not is_together and self.replica.workers != N:
+            workers = "ranks" if self.replica.exchange.inner is None else "nodes"
+            raise ValueError(
+                f"The checkpoint was saved in mid-round, when its {N} {workers} had different "
+                f"weights, so {self.replica.workers} cannot resume it. Load it on {N}, call "
+                "synchronize(), and save again."
+            )
+        if not (is_together or self.can_resume_apart(saved)):
+            raise ValueError(
+                "The checkpoint was saved in mid-round, with other settings of fragments, delay, "
+                "compress or ranks_per_node. Load it with those, call synchronize(), and save "
+                "again."
+            )
+        if (saved["outer"] is not None) != self.has_outer:
+            has = "has no" if saved["outer"] is None else "has an"
+            raise ValueError(
+                f"The checkpoint {has} outer optimizer. Give outer= as it was given then."
+            )
+        return clock
+
+    def can_resume_apart(self, saved: Mapping[str, Any]) -> bool:
+        """Whether the checkpoint's ranks, which had different weights, kept to our timetable."""
+        return "streaming" not in saved
+
     def _new_outer(self) -> tuple[list[Tensor], Optimizer | None]:
         """The outer optimizer steps *anchors*: the weights as they were when the round began."""
         if self.make_outer is None:
@@ -211,13 +248,7 @@ class LocalSGDRank(ExchangeState):
         anchors = [p.detach() for p in self.replica.stepped]
         for index in self.replica.trainable:
             anchors[index] = anchors[index].clone()
-        outer = self.make_outer(list(anchors)) if callable(self.make_outer) else None
-        if not isinstance(outer, Optimizer):
-            raise TypeError(
-                "outer must build an optimizer from a list of parameters, as does "
-                "lambda params: torch.optim.SGD(params, lr=0.7, momentum=0.9, nesterov=True)."
-            )
-        return anchors, outer
+        return anchors, build_outer(self.make_outer, anchors)
 
     # With master weights, it is those that are averaged and that take the outer step.
 
@@ -247,22 +278,37 @@ class LocalSGDRank(ExchangeState):
         return [slot for slot in self.slots if slot.parameter in wanted]
 
 
+def build_outer(make_outer: Outer, tensors: Sequence[Tensor]) -> Optimizer:
+    outer = make_outer(list(tensors)) if callable(make_outer) else None
+    if not isinstance(outer, Optimizer):
+        raise TypeError(
+            "outer must build an optimizer from a list of parameters, as does "
+            "lambda params: torch.optim.SGD(params, lr=0.7, momentum=0.9, nesterov=True)."
+        )
+    return outer
+
+
 def find_problem(reports: Sequence[Report]) -> RuntimeError | None:
     """The error for a sync, from every rank's report. None if all have only grown alike."""
-    for rank, report in enumerate(reports):
+    for report in reports:
         if report.trouble:
-            return RuntimeError(f"On rank {rank}, {report.trouble}")
+            return RuntimeError(f"On rank {report.rank}, {report.trouble}")
     if len({report.steps_done for report in reports}) > 1:
         return RuntimeError(
             "The ranks came to this sync after different numbers of steps: "
             f"{[report.steps_done for report in reports]}. They must all have the same schedule "
             "and learning rate, and call step() equally often."
         )
-    for rank, report in enumerate(reports):
-        for other, theirs in enumerate(reports):
+    for report in reports:
+        for theirs in reports:
             if only_here := [name for name in report.new if name not in theirs.new]:
                 return RuntimeError(
-                    f"{only_here[0]} was unfrozen on rank {rank}, but not on rank {other}. "
-                    + HALF_FROZEN
+                    f"{only_here[0]} was unfrozen on rank {report.rank}, but not on rank "
+                    f"{theirs.rank}. {HALF_FROZEN}"
                 )
+    if any(report.shares != reports[0].shares for report in reports):
+        return RuntimeError(
+            "The nodes unfroze their parameters in different orders, and so have shared them out "
+            f"differently. {HALF_FROZEN}"
+        )
     return None

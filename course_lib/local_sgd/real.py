@@ -1,12 +1,13 @@
-"""Local SGD as an optimizer, on one real rank. Its communication is `exchange.py`."""
+"""Local SGD as an optimizer, on one real rank. It talks in `exchange.py` or `streaming.py`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from course_lib.local_sgd.exchange import EveryHSteps
+from course_lib.compression import Compressor
+from course_lib.local_sgd.parts import parts_for, settings_in
 from course_lib.local_sgd.rank import Outer
 from course_lib.local_sgd.rounds import Rounds
 from course_lib.local_sgd.schedule import Schedule
@@ -25,6 +26,14 @@ class LocalSGD(Rounds, RealOptimizer):
         outer: for DiLoCo. It builds an optimizer from a list of parameters, which at each sync
             steps the round's first weights with the gradient (those − the ranks' mean).
         start_step: what `steps_done` starts from.
+        compress: a `Compressor`, for each rank's outer gradient.
+        fragments: a count, or a list of the model's modules. One after another, each is merged
+            once in a round, at even intervals.
+        delay: a fragment leaves so many steps before it is merged, and travels under them.
+        keep_local: the share of a rank's own weights that it keeps at a merge.
+        ranks_per_node: each so many consecutive ranks train one model, on their mean gradient.
+            `optimizer_class` may then be `Shampoo`, `Muon`, `Soap`, or such as
+            `partial(Zero, optimizer_class=AdamW)`.
         keywords: `params`, `collectives`, `broadcast_buffers` and `process_group`, as for every
             optimizer here. The rest go to `optimizer_class`.
 
@@ -34,12 +43,18 @@ class LocalSGD(Rounds, RealOptimizer):
     def __init__(
         self,
         model: nn.Module,
-        optimizer_class: type[Optimizer],
+        optimizer_class: Callable[..., Optimizer],
         schedule: Schedule = 4,
         average_state: Iterable[str] = (),
         outer: Outer | None = None,
         start_step: int = 0,
+        *,
+        compress: Compressor | None = None,
+        fragments: int | Sequence[Any] = 1,
+        delay: int = 0,
+        keep_local: float = 0.0,
+        ranks_per_node: int | None = None,
         **keywords: Any,
     ) -> None:
-        exchange = EveryHSteps(schedule, average_state, outer, start_step)
-        super().__init__(model, optimizer_class, exchange, **keywords)
+        rule, exchange, layout, keywords = parts_for(model, **settings_in(locals()))
+        super().__init__(model, rule, exchange, layout, **keywords)

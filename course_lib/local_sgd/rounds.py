@@ -1,20 +1,30 @@
 """What both twins offer their caller, beyond what every optimizer does."""
 
+import torch
+
 from course_lib.local_sgd.rank import LocalSGDRank
 from course_lib.local_sgd.schedule import length_of_round
 from course_lib.optimizers.engine import Engine
+from course_lib.optimizers.lockstep import Kind
 
 __all__: list[str] = []
 
 
 class Rounds(Engine):
     def synchronize(self) -> None:
-        """End the round now, if it has had a step. Every rank must call it."""
+        """End the round now, so that all ranks hold the same weights. Every rank must call it."""
         self._check_open()
-        if self._first.clock.steps_in_round:
+        if not self._first.is_together:
+            self._meet(Kind.STEP, changes_slices="synchronize()")
             with self._after_edits():
                 self._consolidated = None
                 self._ranks.call("sync")
+
+    def close(self) -> None:
+        """Remove the hooks, and wait for any fragment that is travelling, without merging it."""
+        with torch.no_grad():
+            self._first.wait()
+        super().close()
 
     @property
     def h(self) -> int:
@@ -28,13 +38,13 @@ class Rounds(Engine):
 
     @property
     def sync_steps(self) -> list[int]:
-        """The values of `steps_done` at which the ranks have averaged."""
+        """The values of `steps_done` at which the ranks have averaged, or merged a fragment."""
         return list(self._first.clock.sync_steps)
 
     @property
     def just_synced(self) -> bool:
         """Whether they have averaged since the latest step, and so hold the same weights."""
-        return self._first.clock.sync_steps[-1:] == [self.steps_done]
+        return self._first.clock.sync_steps[-1:] == [self.steps_done] and self._first.is_together
 
     @property
     def _first(self) -> LocalSGDRank:

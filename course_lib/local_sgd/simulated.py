@@ -1,12 +1,13 @@
 """Local SGD as an optimizer, for all ranks in one process."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from course_lib.local_sgd.exchange import EveryHSteps
+from course_lib.compression import Compressor
+from course_lib.local_sgd.parts import parts_for, settings_in
 from course_lib.local_sgd.rank import Outer
 from course_lib.local_sgd.rounds import Rounds
 from course_lib.local_sgd.schedule import Schedule
@@ -21,12 +22,23 @@ class SimulatedLocalSGD(Rounds, SimulatedOptimizer):
     def __init__(
         self,
         replicas: Sequence[nn.Module],
-        optimizer_class: type[Optimizer],
+        optimizer_class: Callable[..., Optimizer],
         schedule: Schedule = 4,
         average_state: Iterable[str] = (),
         outer: Outer | None = None,
         start_step: int = 0,
+        *,
+        compress: Compressor | None = None,
+        fragments: int | Sequence[Any] = 1,
+        delay: int = 0,
+        keep_local: float = 0.0,
+        ranks_per_node: int | None = None,
         **keywords: Any,
     ) -> None:
-        exchange = EveryHSteps(schedule, average_state, outer, start_step)
-        super().__init__(replicas, optimizer_class, exchange, **keywords)
+        first = (
+            replicas[0]
+            if isinstance(replicas, list | tuple | nn.ModuleList) and len(replicas)
+            else None
+        )
+        rule, exchange, layout, keywords = parts_for(first, **settings_in(locals()))
+        super().__init__(replicas, rule, exchange, layout, **keywords)

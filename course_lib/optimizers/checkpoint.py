@@ -4,6 +4,7 @@ Every checkpoint has "format_version", "algorithm" and "shapes". An exchange's s
 its own. If the ranks' weights drift apart, "ranks" lists each one's "state", "weights" and
 "buffers", and under "settings" any numbers in its parameter groups that are not rank 0's. With
 master weights, "master_weights" has those by parameter index, and so does each entry of "ranks".
+Where the ranks of a node share one model, "ranks" has an entry for each node.
 """
 
 import warnings
@@ -17,7 +18,15 @@ from torch import Tensor
 from course_lib.optimizers.buckets import fill_buckets, part_of
 from course_lib.optimizers.ranks import Ranks
 from course_lib.optimizers.replica import Replica, hyperparameters, overwrite
-from course_lib.optimizers.saved import PLAIN, another_model, snapshot
+from course_lib.optimizers.saved import (
+    PLAIN,
+    RESIDUALS,
+    Part,
+    another_model,
+    join_parts,
+    read_range,
+    snapshot,
+)
 
 __all__: list[str] = []
 
@@ -47,7 +56,7 @@ def collect(ranks: Ranks, recipient_rank: int | None) -> dict[str, Any] | None:
     if not (parts := ranks.gather_objects(parts, recipient_rank)):
         return None
     of_exchange, numbers = zip(*parts, strict=True)
-    for own, mine in zip(entries.get("ranks", ()), numbers, strict=False):
+    for own, (mine, *_) in zip(entries.get("ranks", ()), _by_worker(first, numbers), strict=False):
         own |= _differences(mine, numbers[0])
     return entries | first.state.join(of_exchange)
 
@@ -59,7 +68,7 @@ def own_parts(ranks: Ranks) -> list[dict[str, Any]]:
     of_exchange = [replica.state.own_parts() for replica in ranks.replicas]
     if of_rule[0] is None or of_exchange[0] is None:
         whole = collect(ranks, 0) or {}
-        return [assemble(r, whole) if r.rank == 0 else {} for r in ranks.replicas]
+        return [assemble(r, whole) if r.overall_rank == 0 else {} for r in ranks.replicas]
     if first.state.differs and not (first.layout.sharded or first.exchange.weights_differ):
         _warn_if_weights_differ(ranks)
     numbers = ranks.gather_objects([_numbers(replica) for replica in ranks.replicas])
@@ -69,9 +78,9 @@ def own_parts(ranks: Ranks) -> list[dict[str, Any]]:
         if replica.masters is not None:
             own[MASTERS] = replica.masters.own_parts()
         if replica.exchange.weights_differ:
-            own |= _own_weights(replica) | _differences(numbers[replica.rank], numbers[0])
-            own = {"ranks": [own if r == replica.rank else None for r in range(replica.world_size)]}
-        return assemble(replica, own | exchange) if replica.rank == 0 else own | exchange
+            own |= _own_weights(replica) | _differences(numbers[replica.overall_rank], numbers[0])
+            own = {"ranks": [own if w == replica.worker else None for w in range(replica.workers)]}
+        return assemble(replica, own | exchange) if replica.overall_rank == 0 else own | exchange
 
     return list(map(of, ranks.replicas, of_rule, of_exchange))
 
@@ -127,8 +136,14 @@ def read(saved: Any, replica: Replica) -> dict[str, Any]:
 def prepare_load(replica: Replica, saved: Mapping[str, Any]) -> Callable[[], None]:
     """Do all of one rank's load that can fail, and change nothing. The result completes it."""
     load_exchange, copies, masters = replica.state.prepare_load(saved), [], saved.get(MASTERS, {})
-    if replica.exchange.weights_differ and saved["algorithm"] != PLAIN:
-        own = saved["ranks"][replica.rank % len(saved["ranks"])]
+    if any(saved.get(RESIDUALS, ())) and getattr(replica.exchange, "compress", None) is None:
+        warnings.warn(
+            "The checkpoint was saved with compress=, and this optimizer has none. So the "
+            "residuals, which were still to be sent, are dropped.",
+            stacklevel=2,
+        )
+    if replica.exchange.weights_differ and "ranks" in saved:
+        own = saved["ranks"][replica.worker % len(saved["ranks"])]
         copies = _weights_and_buffers(replica, own)
         settings = own.get("settings", {})
         groups = [group | settings.get(n, {}) for n, group in enumerate(saved["param_groups"])]
@@ -173,6 +188,8 @@ def _warn_if_weights_differ(ranks: Ranks) -> None:
 
 
 def _algorithm(replica: Replica) -> str:
+    if replica.rule.algorithm and replica.exchange.inner:
+        return f"{replica.exchange.algorithm} around {replica.rule.algorithm}"
     return replica.rule.algorithm or replica.exchange.algorithm or type(replica.exchange).__name__
 
 
@@ -184,8 +201,27 @@ def _of_model(replica: Replica) -> dict[str, Any]:
 
 
 def _own_weights(replica: Replica) -> dict[str, Any]:
-    weights = {index: replica.params[index] for index in replica.trainable}
-    return {"weights": weights, "buffers": dict(replica.model.named_buffers())}
+    """In a node, the first rank gives all that is whole, and at stage 3 each gives its slices."""
+    weights: dict[int, Tensor | Part] = {}
+    for index, p in ((index, replica.params[index]) for index in replica.trainable):
+        if replica.shards is not None and p in replica.slices:
+            weights[index] = Part(tuple(p.shape), {replica.shards.starts[p]: replica.slices[p]})
+        elif replica.leads_worker:
+            weights[index] = p
+    buffers = dict(replica.model.named_buffers()) if replica.leads_worker else {}
+    return {"weights": weights, "buffers": buffers}
+
+
+def _by_worker(replica: Replica, by_rank: Sequence[Any]) -> list[Sequence[Any]]:
+    n = replica.overall_size // replica.workers
+    return [by_rank[first : first + n] for first in range(0, len(by_rank), n)]
+
+
+def _join_node(replica: Replica, parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """One node's entry in "ranks", from what its ranks hold."""
+    joins: dict[str, Any] = {"state": replica.rule.join}
+    joins |= {} if replica.masters is None else {MASTERS: replica.masters.join}
+    return {key: joins.get(key, join_parts)([own[key] for own in parts]) for key in parts[0]}
 
 
 def _collect_of_model(ranks: Ranks, recipient_rank: int | None) -> dict[str, Any]:
@@ -194,22 +230,27 @@ def _collect_of_model(ranks: Ranks, recipient_rank: int | None) -> dict[str, Any
     What is sent is pickled, received and unpickled, and each of those is a copy. Sent all at once,
     the state would be held four times over.
     """
-    first, left = ranks.replicas[0], [_of_model(replica) for replica in ranks.replicas]
+    first = ranks.replicas[0]
+    are_alike = not first.exchange.weights_differ  # so that the first node can speak for all
+    left = [{} if replica.node and are_alike else _of_model(replica) for replica in ranks.replicas]
     entries: dict[str, Any] = {"state": {}}
-    by_rank: list[dict[str, Any]] = [{} for _ in range(first.world_size)]
+    by_rank: list[dict[str, Any]] = [{} for _ in range(first.workers)]
     limit = part_of(sum(p.nbytes for p in first.params), 32)
     batches: list[Any] = fill_buckets(first.params, limit, range(len(first.params)))
     for batch in [*batches, *([None] if first.exchange.weights_differ else [])]:
         own = [_take(own, batch) for own in left]
         if not (parts := ranks.gather_objects(own, recipient_rank)):
             continue
-        entries["state"] |= first.rule.join([part["state"] for part in parts])
-        if first.exchange.weights_differ:
-            for whole, part in zip(by_rank, parts, strict=True):
+        of_node = parts[: first.world_size]
+        entries["state"] |= first.rule.join([part["state"] for part in of_node])
+        if not are_alike:
+            for whole, same in zip(by_rank, _by_worker(first, parts), strict=True):
+                part = _join_node(first, same) if first.exchange.inner else same[0]
                 for key, values in part.items():
                     whole.setdefault(key, {}).update(values)
         elif first.masters is not None:
-            entries.setdefault(MASTERS, {}).update(first.masters.join([p[MASTERS] for p in parts]))
+            masters = first.masters.join([part[MASTERS] for part in of_node])
+            entries.setdefault(MASTERS, {}).update(masters)
     entries["state"] = dict(sorted(entries["state"].items()))
     return entries | {"ranks": by_rank} if first.exchange.weights_differ else entries
 
@@ -228,7 +269,12 @@ def _take(own: dict[str, Any], indices: Sequence[int] | None) -> dict[str, Any]:
 
 def _weights_and_buffers(replica: Replica, own: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
     """Each of the model's tensors that one rank's entry has values for, with those values."""
-    copies = [(replica.params[index], values) for index, values in own["weights"].items()]
+    copies = []
+    for p, values in ((replica.params[index], values) for index, values in own["weights"].items()):
+        if replica.shards is not None and p in replica.slices:
+            start, p = replica.shards.starts[p], replica.slices[p]
+            values = read_range(values, start, start + len(p))
+        copies.append((p, values))
     for name, buffer in replica.model.named_buffers():
         if (values := own["buffers"].get(name)) is not None:
             if buffer.shape != values.shape:

@@ -40,7 +40,7 @@ class Engine(torch.optim.Optimizer):
         first = ranks.replicas[0]
         super().__init__(first.groups, first.rule.defaults)
         self._ranks, self._replicas = ranks, ranks.replicas
-        self.world_size = first.world_size
+        self.world_size = first.overall_size
         self._closed: str | None = None
         self._consolidated: dict[str, Any] | None = None
         self._must_check_caller = first.has_only_shards and frameworks.any_is_imported()
@@ -52,17 +52,18 @@ class Engine(torch.optim.Optimizer):
             if first.shards is not None:
                 cut_up(ranks)
             self._copy_from_rank_0([replica.everything().values() for replica in self._replicas])
-            self._share_buffers()
+            self._share_buffers([ranks])
             for replica in self._replicas:
                 replica.start()  # again, since some rules and exchanges copy the weights
         self._claim(p for replica in self._replicas for p in [*replica.params, *replica.slices])
-        self._reducer = Reducer(ranks)
+        # Only a simulation of nodes that train apart has several teams. They all do alike.
+        self._reducers = [Reducer(team) for team in ranks.teams]
+        self._reducer, self._exchange = self._reducers[0], ranks.teams[0].exchange
         self._sharded_models: ShardedModels | None = None
         if first.shards is not None:
-            assert isinstance(ranks.exchange, ToOwners)
-            self._sharded_models = ShardedModels(
-                ranks, self._reducer, ranks.exchange.prefetch, self
-            )
+            assert isinstance(self._exchange, ToOwners)
+            teams = zip(ranks.teams, self._reducers, strict=True)
+            self._sharded_models = ShardedModels(teams, self._exchange.prefetch, self)
         self.state = first.rule.state  # type: ignore[assignment]
         self._warn_of_16_bits()
 
@@ -80,14 +81,14 @@ class Engine(torch.optim.Optimizer):
             loss = closure() if closure else None
         self._meet(Kind.STEP, changes_slices="step()")
         with self._after_edits():
-            self._reducer.reduce()
+            self._each_reducer(Reducer.reduce)
             self._consolidated = None
-            if self._ranks.exchange.overlap:  # first, or they would queue behind all the weights
-                self._share_buffers()
+            if self._exchange.overlap:  # first, or they would queue behind all the weights
+                self._share_buffers(self._ranks.teams)
             self._step_rules(keywords)
-            if self._ranks.exchange.every_step and not self._ranks.exchange.overlap:
-                self._share_buffers()
-        self._reducer.forget()
+            if self._exchange.every_step and not self._exchange.overlap:
+                self._share_buffers(self._ranks.teams)
+        self._each_reducer(Reducer.forget)
         for message in [text for replica in self._replicas for text in replica.take_warnings()]:
             warnings.warn(message, RuntimeWarning, stacklevel=3)
         self._warn_of_16_bits()
@@ -100,24 +101,24 @@ class Engine(torch.optim.Optimizer):
         """
         self._check_open()
         self._meet(Kind.STEP)
-        is_linear = self._ranks.exchange.is_linear
+        is_linear = self._exchange.is_linear
         if self._reducer.reduced and not is_linear:
             raise RuntimeError(
                 f"{type(self).__name__} has already combined the scaled gradients. Call "
                 "scaler.unscale_(optimizer) straight after backward, before anything that clips."
             )
         with torch.no_grad(), self._ranks.working():
-            self._reducer.reduce() if is_linear else self._reducer.forget()
+            self._each_reducer(Reducer.reduce if is_linear else Reducer.forget)
             flags = [own.has_overflowed().view(1).to(torch.uint8) for own in self._replicas]
             self._overflowed = bool(self._ranks.all_gather(flags)[0].any())
             for replica in self._replicas:
                 replica.unscale(scale, later=is_linear)
-            self._reducer.stamp()
+            self._each_reducer(Reducer.stamp)
         return self._overflowed
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients, including any shards of them."""
-        self._reducer.forget()
+        self._each_reducer(Reducer.forget)
         self._overflowed = False
         for replica in self._replicas:
             replica.zero_grad(set_to_none)
@@ -125,11 +126,12 @@ class Engine(torch.optim.Optimizer):
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Inside the block, backward sends nothing, and whole gradients build up on each rank."""
-        before, self._reducer.syncing = self._reducer.syncing, False
+        before = self._reducer.syncing
+        self._each_reducer(setattr, "syncing", False)
         try:
             yield
         finally:
-            self._reducer.syncing = before
+            self._each_reducer(setattr, "syncing", before)
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
@@ -155,7 +157,7 @@ class Engine(torch.optim.Optimizer):
             self._sharded_models.make_whole()
             self._sharded_models = None
         self._closed = self._closed or "close() was called"
-        self._reducer.close()
+        self._each_reducer(Reducer.close)
         self._wait_for_weights()
 
     def consolidate_state_dict(self, recipient_rank: int = 0) -> None:
@@ -216,10 +218,10 @@ class Engine(torch.optim.Optimizer):
             with _precise(replica, weights) as precise:
                 replica.rule.step(precise, **keywords)
             replica.drop_means()
-            stepped.append(replica.rank)
+            stepped.append(replica.overall_rank)
 
         self._ranks.call("update", step)
-        if sorted(stepped) != [replica.rank for replica in self._replicas]:
+        if sorted(stepped) != [replica.overall_rank for replica in self._replicas]:
             raise RuntimeError(
                 "An exchange's update must call step(replica) once for each replica that it is "
                 f"given, but {type(self._ranks.exchange).__name__} called it for ranks {stepped}."
@@ -241,7 +243,8 @@ class Engine(torch.optim.Optimizer):
         with self._after_edits():
             self._consolidated = None
             if self._replicas[0].layout.sharded:  # it may change the weights, as a step does
-                self._ranks.call("update", call)
+                for team in self._ranks.teams:
+                    team.call("update", call)
             else:
                 for replica in self._replicas:
                     call(replica)
@@ -259,9 +262,10 @@ class Engine(torch.optim.Optimizer):
             for replica, group in zip(self._replicas, checked, strict=True):
                 replica.add_group(group)
             self.param_groups.append(checked[0])
-            self._reducer.deal_out([i for i in self._replicas[0].unfrozen() if i >= first_index])
+            new = [index for index in self._replicas[0].unfrozen() if index >= first_index]
+            self._each_reducer(Reducer.deal_out, new)
         self._consolidated = None
-        self._reducer.forget()  # the new parameters may have gradients already
+        self._each_reducer(Reducer.forget)  # the new parameters may have gradients already
 
     def _clip(self, max_norm: float, norm_type: float) -> list[Tensor]:
         self._check_open()
@@ -277,12 +281,16 @@ class Engine(torch.optim.Optimizer):
         ):  # an inf would spoil the exchange's state
             return [torch.tensor(math.inf, device=replica.device) for replica in self._replicas]
         with torch.no_grad(), self._ranks.working():
-            self._reducer.reduce()
+            self._each_reducer(Reducer.reduce)
             norms = self._ranks.norms(float(norm_type))
             for replica, norm in zip(self._replicas, norms, strict=True):
                 replica.clip(norm, max_norm)
-            self._reducer.stamp()
+            self._each_reducer(Reducer.stamp)
         return norms
+
+    def _each_reducer(self, action: Callable[..., Any], *args: Any) -> None:
+        for reducer in self._reducers:
+            action(reducer, *args)
 
     def _meet(self, kind: Kind, changes_slices: str | None = None) -> None:
         """At stage 3, check that all ranks have come to this call, and free any whole units."""
@@ -314,9 +322,9 @@ class Engine(torch.optim.Optimizer):
         for replica in self._replicas:
             replica.wait_for_weights()
 
-    def _share_buffers(self) -> None:
-        if self._replicas[0].broadcast_buffers and self.world_size > 1:
-            self._ranks.copy_from_rank_0([replica.model.buffers() for replica in self._replicas])
+    def _share_buffers(self, teams: Sequence[Ranks]) -> None:
+        for team in teams if self._replicas[0].broadcast_buffers and self.world_size > 1 else ():
+            team.copy_from_rank_0([replica.model.buffers() for replica in team.replicas])
 
     @contextmanager
     def _after_edits(self) -> Iterator[None]:

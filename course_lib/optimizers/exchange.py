@@ -50,6 +50,9 @@ class Exchange:
         weights_differ: the ranks' weights drift apart, so a checkpoint must hold each rank's.
         is_linear: scaling all the gradients scales its result alike, and changes nothing else. A
             loss scale is then divided out afterwards, so that small float16 gradients survive.
+        ranks_per_node: the layout shares out the weights among each so many consecutive ranks, and
+            the group has `within` and `across`. None means among all the ranks.
+        inner: an exchange that each node runs by itself, so that it has gradients of its own.
     """
 
     algorithm: str | None = None
@@ -63,6 +66,8 @@ class Exchange:
     every_step = True
     weights_differ = False
     is_linear = False
+    ranks_per_node: int | None = None
+    inner: Exchange | None = None
 
     def start(self, replica: Replica) -> None:
         """Check the settings, and set up `replica.state`, which is an empty dict. Send nothing."""

@@ -78,7 +78,7 @@ class RealLockstep:
     def gather(self, _: int, unit: int) -> list[Operation[None]]:
         """Start to fill in the other ranks' slices of a unit."""
         chunks = self.shards.make_room(unit)
-        return [_started(background.all_gather_(own, self.group)) for own in chunks]
+        return [_started(background.all_gather_(own, self.group.within)) for own in chunks]
 
     def report(self, _: int, event: Event) -> None:
         device = "cpu" if self.group.takes_cpu_tensors else self.shards.device
@@ -116,9 +116,10 @@ class SimulatedLockstep:
         is_last = self._gathers[r] < min(self._gathers[:r] + self._gathers[r + 1 :], default=2**63)
         self._gathers[r] += 1
         for b, chunks in enumerate(self.shards[r].make_room(unit)):
-            own = [_slices_of(shards, unit, b) for shards in self.shards]
+            own, whole = [_slices_of(shards, unit, b) for shards in self.shards], []
             with nullcontext() if is_last else unrecorded():
-                whole = simulated.all_gather(own, list(map(len, own)), process_group=self.group)
+                for node, slices in self.group.within(own):
+                    whole += simulated.all_gather(slices, [*map(len, slices)], process_group=node)
             copy_into([part for chunk in chunks for part in chunk], whole[r])
         return []
 

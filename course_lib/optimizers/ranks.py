@@ -16,7 +16,7 @@ from course_lib.collectives import RealGroup, SimulatedGroup, background, simula
 from course_lib.collectives.real_group import as_bytes
 from course_lib.optimizers import uneven
 from course_lib.optimizers.buckets import LARGE_BYTES
-from course_lib.optimizers.exchange import Gradients, written_methods
+from course_lib.optimizers.exchange import Exchange, Gradients, written_methods
 from course_lib.optimizers.layouts import Bucket
 from course_lib.optimizers.replica import Replica, hyperparameters, overwrite
 from course_lib.threads import one_thread
@@ -42,9 +42,20 @@ class Ranks:
 
     overlaps: bool  # whether a bucket can travel while backward goes on
 
-    def __init__(self, replicas: Sequence[Replica], prefix: str) -> None:
-        self.replicas, self.exchange = replicas, replicas[0].exchange
+    def __init__(self, replicas: Sequence[Replica], prefix: str, exchange: Exchange | None) -> None:
+        self.replicas, self.exchange = replicas, exchange or replicas[0].exchange
         self.exchange_methods = written_methods(self.exchange, prefix)
+        self._nodes: Sequence[Ranks] = ()
+
+    @property
+    def nodes(self) -> Sequence["Ranks"]:
+        """These ranks by node, if the exchange has nodes. The weights are shared out in each."""
+        return self._nodes or [self]
+
+    @property
+    def teams(self) -> Sequence["Ranks"]:
+        """Those that reduce their gradients together: each node, or else all the ranks."""
+        return [self] if self.exchange.inner is None else self.nodes
 
     def take_census(self, late: Sequence[bool]) -> Census:
         """Gather one byte about each parameter from every rank.
@@ -54,10 +65,14 @@ class Ranks:
         others, so that they raise together and none is left waiting.
         """
         entries = [_census_entry(*own) for own in zip(self.replicas, late, strict=True)]
-        return _read_census(self.all_gather(entries)[0], self.replicas[0].names)
+        first = self.replicas[0]
+        offset = 0 if first.exchange.inner is None else first.node * first.world_size
+        return _read_census(self.all_gather(entries)[0], first.names, offset)
 
     def norms(self, norm_type: float) -> list[Tensor]:
         """The norm of the whole gradient, of which a rank may hold only shards."""
+        if self._nodes:
+            return [norm for node in self._nodes for norm in node.norms(norm_type)]
         norms = [replica.norm(norm_type) for replica in self.replicas]
         if not self.replicas[0].layout.sharded:
             return norms
@@ -94,9 +109,13 @@ class Ranks:
 class RealRank(Ranks):
     overlaps = True
 
-    def __init__(self, replica: Replica, group: RealGroup) -> None:
-        super().__init__([replica], prefix="")
+    def __init__(
+        self, replica: Replica, group: RealGroup, exchange: Exchange | None = None
+    ) -> None:
+        super().__init__([replica], "", exchange)
         self.replica, self.group = replica, group
+        if group.within is not group:
+            self._nodes = [RealRank(replica, group.within, self.exchange.inner)]
         self._pipeline = background.Pipeline(self.exchange.buckets_in_flight)
 
     @contextmanager
@@ -141,9 +160,13 @@ class RealRank(Ranks):
 class SimulatedRanks(Ranks):
     overlaps = False
 
-    def __init__(self, replicas: Sequence[Replica], group: SimulatedGroup) -> None:
-        super().__init__(replicas, prefix="simulated_")
+    def __init__(
+        self, replicas: Sequence[Replica], group: SimulatedGroup, exchange: Exchange | None = None
+    ) -> None:
+        super().__init__(replicas, "simulated_", exchange)
         self.group = group
+        nodes = [(own, node) for node, own in group.within(replicas) if node is not group]
+        self._nodes = [_SimulatedNode(own, node, self.exchange.inner) for own, node in nodes]
         self._left = self._values_of_rank_0()
 
     @contextmanager
@@ -186,6 +209,12 @@ class SimulatedRanks(Ranks):
         }
 
 
+class _SimulatedNode(SimulatedRanks):
+    def working(self) -> Any:
+        """The caller's hyperparameters reach a node from the object for all the ranks."""
+        return one_thread()
+
+
 def _expect_none(result: Any, method: str) -> None:
     if result is not None:
         raise TypeError(
@@ -203,16 +232,17 @@ def _census_entry(replica: Replica, late: bool) -> Tensor:
     return torch.tensor([*marks, late], dtype=torch.uint8, device="cpu")
 
 
-def _read_census(entries: Tensor, names: Sequence[str]) -> Census:
+def _read_census(entries: Tensor, names: Sequence[str], first_rank: int) -> Census:
     table = entries.view(-1, len(names) + 1).cpu()
     *highest, late = table.amax(dim=0).tolist()
     for index, mark in enumerate(highest):
-        if mark == _SPARSE:
-            raise RuntimeError(f"On rank {int(table[:, index].argmax())}, {names[index]} {SPARSE}")
-        if mark == _UNFROZEN and table[:, index].min() != _UNFROZEN:
+        if mark == _SPARSE or (mark == _UNFROZEN and table[:, index].min() != _UNFROZEN):
+            column, name = table[:, index], names[index]
+            has, lacks = first_rank + int(column.argmax()), first_rank + int(column.argmin())
             raise RuntimeError(
-                f"{names[index]} was unfrozen on rank {int(table[:, index].argmax())}, but not on "
-                f"rank {int(table[:, index].argmin())}. {HALF_FROZEN}"
+                f"On rank {has}, {name} {SPARSE}"
+                if mark == _SPARSE
+                else f"{name} was unfrozen on rank {has}, but not on rank {lacks}. {HALF_FROZEN}"
             )
     used = {index for index, mark in enumerate(highest) if mark == _DENSE}
     return Census(used, [i for i, mark in enumerate(highest) if mark == _UNFROZEN], bool(late))

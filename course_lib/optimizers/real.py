@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from course_lib.collectives import Flavour, RealGroup, real
+from course_lib.collectives import Flavour, RealGroup, RealNodes, real
 from course_lib.optimizers import agreement, checkpoint, uneven
 from course_lib.optimizers.ddp_guard import DdpGuard
 from course_lib.optimizers.engine import Engine, close_any_at_stage_3
@@ -15,6 +15,7 @@ from course_lib.optimizers.layouts import Layout, Replicated
 from course_lib.optimizers.lockstep import Kind
 from course_lib.optimizers.probe import check_can_be_sharded
 from course_lib.optimizers.ranks import RealRank
+from course_lib.optimizers.recipe import NO_MODEL, Recipe
 from course_lib.optimizers.replica import Replica
 from course_lib.optimizers.torch_rule import rule_for
 
@@ -49,6 +50,8 @@ class RealOptimizer(Engine):
         process_group: ProcessGroup | None = None,
         **keywords: Any,
     ) -> None:
+        if model is NO_MODEL:
+            raise Recipe(locals())
         group = RealGroup(process_group, collectives)
         self.rank = group.rank
         close_any_at_stage_3(model)
@@ -75,8 +78,12 @@ class RealOptimizer(Engine):
             "could not build its optimizer",
             "The models or the settings differ among ranks",
         )
+        if exchange.ranks_per_node is not None:
+            group = RealNodes(group, exchange.ranks_per_node)
         self._group = group
         uneven.watch(group)
+        if exchange.inner is not None:
+            uneven.watch(group.within)
         super().__init__(RealRank(self._replica, group))
         self._ddp_guard = DdpGuard(self._replica, group)
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from course_lib.collectives.background import Operation
+from course_lib.collectives.nodes import check_ranks_per_node
 from course_lib.memory import held_bytes, tensors_in
 from course_lib.optimizers import checks
 from course_lib.optimizers.arriving import ArrivingWeights
@@ -37,7 +38,10 @@ class Replica:
     `warn_after_step`. The rest is for the engine, and may change.
 
     Attributes:
-        rank, world_size: its place in the optimizer's group, and that group's size.
+        rank, world_size: its place in the optimizer's group, and that group's size. If the exchange
+            has `ranks_per_node`, they are its place in its node, and the node's size.
+        node, nodes: which node it is in, and how many there are.
+        overall_rank, overall_size: its place among all the optimizer's ranks, and their number.
         state: what the exchange keeps on this rank between steps. It is a dict, unless the
             exchange has replaced it.
         params, names: by index, the optimizer's parameters and their names in the model.
@@ -60,7 +64,13 @@ class Replica:
         if not isinstance(master_weights, bool):
             raise TypeError(f"master_weights must be True or False, not {master_weights!r}.")
         checks.check_parts(exchange, layout)
-        self.model, self.rank, self.world_size = model, rank, world_size
+        self.model, self.overall_rank, self.overall_size = model, rank, world_size
+        self.world_size = world_size if exchange.ranks_per_node is None else exchange.ranks_per_node
+        check_ranks_per_node(self.world_size, world_size)
+        (self.node, self.rank), self.nodes = (
+            divmod(rank, self.world_size),
+            world_size // self.world_size,
+        )
         self.exchange, self.layout, self.broadcast_buffers = exchange, layout, broadcast_buffers
         self.groups: list[Group] = []
         self.params: list[Tensor] = []
@@ -104,6 +114,20 @@ class Replica:
         self.exchange.start(weakref.proxy(self))
         for group in self.groups:
             self.state.check_group(group)
+
+    # Where weights drift apart, each *worker* has its own. A worker is a node, or else one rank.
+
+    @property
+    def worker(self) -> int:
+        return self.rank if self.exchange.ranks_per_node is None else self.node
+
+    @property
+    def workers(self) -> int:
+        return self.world_size if self.exchange.ranks_per_node is None else self.nodes
+
+    @property
+    def leads_worker(self) -> bool:
+        return self.exchange.ranks_per_node is None or self.rank == 0
 
     # Parameters.
 
@@ -257,7 +281,7 @@ class Replica:
         float16 ends at 65,504, so three gradients of 30,000 have a mean but no sum. The factor is a
         power of two, so it changes no digit of a number above about N · 6e-5.
         """
-        return headroom(self.world_size) if self.sum_dtype(dtype) == torch.float16 else 1
+        return headroom(self.overall_size) if self.sum_dtype(dtype) == torch.float16 else 1
 
     def sum_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """What the ranks' gradients are added in, if they travel in `dtype`."""
@@ -332,10 +356,11 @@ class Replica:
             raise ValueError("full_gradient() takes one of this optimizer's own parameters.")
         share = p.new_zeros(p.shape, dtype=torch.promote_types(p.dtype, torch.float32))
         if p.grad is not None:
-            share.add_(p.grad.detach()).div_(self.world_size)
+            share.add_(p.grad.detach()).div_(self.overall_size)
         if self.has_only_shards:
             for piece in (piece for piece in self._means if self.params[piece.parameter] is p):
-                piece.put(share.view(-1), piece.take(share.view(-1)) + self._means[piece])
+                own = self._means[piece].to(share.dtype) / self.nodes
+                piece.put(share.view(-1), piece.take(share.view(-1)) + own)
         return share.mul_(self._unscale) if self._has_master(p) else share
 
     def norm(self, norm_type: float) -> Tensor:

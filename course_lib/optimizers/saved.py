@@ -11,6 +11,7 @@ from torch import Tensor
 __all__: list[str] = []
 
 PLAIN = "torch.optim"  # the "algorithm" of a checkpoint that any optimizer of its class can read
+RESIDUALS = "residuals"  # the entry for what compression has not sent yet
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +52,28 @@ def snapshot(value: Any, device: torch.device | str = "cpu") -> Any:
         return value.detach().to(device, copy=True)
     if isinstance(value, Stored):
         return value.read(0, value.numel()).view(value.shape).to(device)
+    if isinstance(value, Part):
+        return Part(value.shape, snapshot(value.runs, device))
     if isinstance(value, Mapping):
         return {key: snapshot(item, device) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(snapshot(item, device) for item in value)
     return copy.deepcopy(value)
+
+
+def join_parts(by_rank: Sequence[Any]) -> Any:
+    """Every rank's entries as one, with `Part`s made whole. None stands for what others have."""
+    present = [own for own in by_rank if own is not None]
+    first = present[0] if present else None
+    if isinstance(first, Part):
+        runs = {start: run for own in present for start, run in own.runs.items() if run.numel()}
+        return torch.cat([runs[start].reshape(-1) for start in sorted(runs)]).view(first.shape)
+    if isinstance(first, dict):
+        keys = dict.fromkeys(key for own in present for key in own)
+        return {key: join_parts([own.get(key) for own in present]) for key in keys}
+    if isinstance(first, list):
+        return [join_parts(same) for same in zip(*present, strict=True)]
+    return first
 
 
 def another_model(name: str, theirs: Sequence[int], ours: Sequence[int]) -> ValueError:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from course_lib.collectives import Flavour, SimulatedGroup, simulated
+from course_lib.collectives import Flavour, SimulatedGroup, SimulatedNodes, simulated
 from course_lib.optimizers import agreement, checkpoint
 from course_lib.optimizers.engine import Engine, close_any_at_stage_3
 from course_lib.optimizers.exchange import Exchange, written_methods
@@ -13,6 +13,7 @@ from course_lib.optimizers.layouts import Layout, Replicated
 from course_lib.optimizers.lockstep import Kind
 from course_lib.optimizers.probe import check_can_be_sharded
 from course_lib.optimizers.ranks import SimulatedRanks
+from course_lib.optimizers.recipe import NO_MODEL, Recipe
 from course_lib.optimizers.replica import Replica
 from course_lib.optimizers.torch_rule import rule_for
 from course_lib.threads import one_thread
@@ -41,6 +42,8 @@ class SimulatedOptimizer(Engine):
         process_group: object = None,
         **keywords: Any,
     ) -> None:
+        if replicas is NO_MODEL:
+            raise Recipe(locals())
         _check_by_rank("replicas", "model", replicas)
         N = len(replicas)
         if params is not None:
@@ -72,6 +75,8 @@ class SimulatedOptimizer(Engine):
         _check_apart([replica.everything().values() for replica in built])
         answers = [agreement.describe(replica, collectives) for replica in built]
         agreement.check_agree(answers, "The models or the settings differ among ranks")
+        if exchange.ranks_per_node is not None:
+            self._group = SimulatedNodes(self._group, exchange.ranks_per_node)
         super().__init__(SimulatedRanks(built, self._group))
 
     def backward(self, losses: Sequence[Tensor]) -> None:
@@ -79,7 +84,8 @@ class SimulatedOptimizer(Engine):
         self._check_open()
         _check_by_rank("losses", "loss", losses, self.world_size)
         with one_thread():
-            self._reducer.simulate_backward(losses)
+            for team, reducer in zip(self._ranks.teams, self._reducers, strict=True):
+                reducer.simulate_backward([losses[own.overall_rank] for own in team.replicas])
 
     def add_param_group(self, param_group: Any) -> None:
         """Train more parameters. `param_group` is a list, with a group for each rank."""

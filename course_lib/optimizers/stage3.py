@@ -1,5 +1,8 @@
 """The life of a model under stage 3: it is cut up, is whole for a while, and is given back."""
 
+from collections.abc import Iterable
+from functools import partial
+
 from course_lib.optimizers.gatherer import Gatherer
 from course_lib.optimizers.lockstep import Kind
 from course_lib.optimizers.ranks import Ranks
@@ -12,13 +15,18 @@ __all__: list[str] = []
 class ShardedModels:
     """The models of the ranks in this process, once `cut_up` has left them only slices."""
 
-    def __init__(self, ranks: Ranks, reducer: Reducer, prefetch: int, optimizer: object) -> None:
-        self._gatherer = Gatherer(ranks, reducer, prefetch)
-        pairs = zip(ranks.replicas, self._gatherer.schedules, strict=True)
-        self._hooks = [UnitHooks(replica.model, own, optimizer) for replica, own in pairs]
+    def __init__(
+        self, teams: Iterable[tuple[Ranks, Reducer]], prefetch: int, optimizer: object
+    ) -> None:
+        self._hooks: list[UnitHooks] = []
         self.are_whole = False
-        reducer.before_sending_the_rest = self._end_backward
-        reducer.after_simulated_failure = self._gatherer.reset
+        for ranks, reducer in teams:
+            gatherer = Gatherer(ranks, reducer, prefetch)
+            pairs = zip(ranks.replicas, gatherer.schedules, strict=True)
+            of_team = [UnitHooks(replica.model, own, optimizer) for replica, own in pairs]
+            reducer.before_sending_the_rest = partial(_end_backward, of_team)
+            reducer.after_simulated_failure = gatherer.reset
+            self._hooks += of_team
         for hooks in self._hooks:
             hooks.add()
 
@@ -53,6 +61,7 @@ class ShardedModels:
             hooks.add()
         self.are_whole = False
 
-    def _end_backward(self) -> None:
-        for hooks in self._hooks:
-            hooks.end_backward()
+
+def _end_backward(of_team: Iterable[UnitHooks]) -> None:
+    for hooks in of_team:
+        hooks.end_backward()

@@ -22,6 +22,11 @@ Tensors = Sequence[tuple[int, Tensor]]  # each with the index of its parameter
 State = Mapping[str, Any]  # one tensor's, such as Adam's step, exp_avg and exp_avg_sq
 
 _CACHE_BYTES = 256 * 1024
+_ELSEWHERE = {
+    "compress": "DataParallelOptimizer and LocalSGD can. To compress between nodes that shard, "
+    "build LocalSGD around this one, with ranks_per_node= and compress=.",
+    "ranks_per_node": "Zero can, and so can LocalSGD, around Zero, Shampoo, Muon or Soap.",
+}
 
 
 class TorchRule(Rule):
@@ -330,6 +335,7 @@ def rule_for(rule: Any, keywords: Mapping[str, Any]) -> Callable[[Replica], Rule
     """How a rank builds its rule, from a subclass of `Rule` or of `torch.optim.Optimizer`."""
 
     def build(replica: Replica) -> Rule:
+        _check_meant_for(rule, keywords)
         if isinstance(rule, type) and issubclass(rule, Rule):
             if replica.master_weights and not replica.layout.sharded:
                 raise TypeError(
@@ -351,6 +357,15 @@ def rule_for(rule: Any, keywords: Mapping[str, Any]) -> Callable[[Replica], Rule
         return ShardedTorchRule(replica, rule, keywords)
 
     return build
+
+
+def _check_meant_for(rule: Any, keywords: Mapping[str, Any]) -> None:
+    """A keyword that an optimizer here does not know goes on to its rule, which cannot explain."""
+    for name in sorted(_ELSEWHERE.keys() & keywords.keys()) if isinstance(rule, type) else ():
+        try:
+            inspect.signature(rule).bind_partial(**{name: keywords[name]})
+        except TypeError:
+            raise TypeError(f"This optimizer cannot take {name}=. {_ELSEWHERE[name]}") from None
 
 
 def _check_class(optimizer_class: Any) -> None:

@@ -61,11 +61,12 @@ class ByUnit(Sharded):
             return list(repeated_blocks(replica.model))
         given = self.units
         if isinstance(given, list) and given and all(isinstance(own, list) for own in given):
-            if len(given) != replica.world_size:
+            if len(given) != replica.overall_size:
                 raise ValueError(
-                    f"units has a list for {len(given)} ranks, but there are {replica.world_size}."
+                    f"units has a list for {len(given)} ranks, but there are "
+                    f"{replica.overall_size}."
                 )
-            given = given[replica.rank]
+            given = given[replica.overall_rank]
         for module in given if isinstance(given, list) else [None]:
             if not isinstance(module, nn.Module):
                 raise TypeError(

@@ -10,6 +10,7 @@ from course_lib.zero.plain import (
     simulated_zero2_step,
     zero2_step,
 )
+from course_lib.zero.plain_nodes import simulated_step_in_nodes, step_in_nodes
 from course_lib.zero.plain_stage3 import (
     backward_layer,
     forward_layer,
@@ -36,8 +37,10 @@ __all__ = [
     "shard_of",
     "sharded_step",
     "simulated_sharded_step",
+    "simulated_step_in_nodes",
     "simulated_zero2_step",
     "simulated_zero3_step",
+    "step_in_nodes",
     "unflatten",
     "zero2_step",
     "zero3_step",

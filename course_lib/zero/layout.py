@@ -1,4 +1,4 @@
-"""From the settings of `Zero` to the layout that both twins are built from."""
+"""From the settings of `Zero` to the exchange and the layout that both twins are built from."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -6,10 +6,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from course_lib.optimizers import ByUnit, Sharded
+from course_lib.optimizers import ByUnit, Sharded, ToOwners
 from course_lib.optimizers.layouts import Partition
+from course_lib.zero.hybrid import ToOwnersInNodes
 
 __all__: list[str] = []
+
+
+def exchange_for(stage: int, overlap: bool, prefetch: int, ranks_per_node: int | None) -> ToOwners:
+    if ranks_per_node is None:
+        return ToOwners(stage, overlap, prefetch)
+    return ToOwnersInNodes(stage, overlap, prefetch, ranks_per_node)
 
 
 def layout_for(

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from course_lib.optimizers import RealOptimizer, ToOwners
+from course_lib.optimizers import RealOptimizer
 from course_lib.optimizers.layouts import Partition
-from course_lib.zero.layout import layout_for
+from course_lib.zero.layout import exchange_for, layout_for
 from course_lib.zero.plain import zero2_step
 
 __all__ = ["Zero", "zero2_step"]
@@ -34,6 +34,8 @@ class Zero(RealOptimizer):
         initialize, device: for stage 3 and a model on the meta device. `initialize(module)` gives
             a module's own tensors their values, by default with its `reset_parameters()`. They are
             made on `device`: by default the current GPU under NCCL, and otherwise the CPU.
+        ranks_per_node: shard within each so many consecutive ranks, and replicate across those
+            nodes. The steps are the same, and only 1/n of the gradient leaves each rank's node.
         keywords: `params`, `collectives`, `broadcast_buffers`, `master_weights` and
             `process_group`, as for every optimizer here. The rest go to `optimizer_class`.
 
@@ -53,8 +55,9 @@ class Zero(RealOptimizer):
         prefetch: int = 1,
         initialize: Callable[[nn.Module], Any] | None = None,
         device: torch.device | str | None = None,
+        ranks_per_node: int | None = None,
         **keywords: Any,
     ) -> None:
         layout = layout_for(stage, partition, bucket_bytes, units, initialize, device)
-        exchange = ToOwners(stage, overlap, prefetch)
+        exchange = exchange_for(stage, overlap, prefetch, ranks_per_node)
         super().__init__(model, optimizer_class, exchange, layout, **keywords)

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from course_lib.optimizers import SimulatedOptimizer, ToOwners
+from course_lib.optimizers import SimulatedOptimizer
 from course_lib.optimizers.layouts import Partition
-from course_lib.zero.layout import layout_for
+from course_lib.zero.layout import exchange_for, layout_for
 from course_lib.zero.plain import simulated_zero2_step
 
 __all__ = ["SimulatedZero", "simulated_zero2_step"]
@@ -31,8 +31,9 @@ class SimulatedZero(SimulatedOptimizer):
         prefetch: int = 1,
         initialize: Callable[[nn.Module], Any] | None = None,
         device: torch.device | str | None = None,
+        ranks_per_node: int | None = None,
         **keywords: Any,
     ) -> None:
         layout = layout_for(stage, partition, bucket_bytes, units, initialize, device)
-        exchange = ToOwners(stage, overlap, prefetch)
+        exchange = exchange_for(stage, overlap, prefetch, ranks_per_node)
         super().__init__(replicas, optimizer_class, exchange, layout, **keywords)

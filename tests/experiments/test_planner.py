@@ -18,6 +18,7 @@ from course_lib.experiments import (
 )
 from course_lib.experiments.planning.planner import GPUS, MODELS, Machines, Model, plan
 from course_lib.experiments.training.methods import METHODS, SHAMPOO_TOLERANCE, all_methods
+from course_lib.experiments.training.slow_link_methods import SLOW_LINK_METHODS
 from course_lib.memory import Allocations
 from course_lib.shampoo import SimulatedShampoo, tile
 from course_lib.zero import memory_per_rank
@@ -59,6 +60,26 @@ def test_memory_and_traffic(ranks, name, world_size, precision):
     whole = expected.memory["parameters"]
     assert expected.memory["scratch"] - 0.6 * whole <= max(scratch)
     assert max(scratch) <= expected.memory["scratch"] + 0.6 * whole
+
+
+def measure_for_slow_links(name):
+    model = build()
+    changes = {"schedule": 4} if "schedule" in all_methods()[name].keywords else {}
+    optimizer = all_methods()[name].real()(model, **changes)
+    with Trace() as trace:
+        for _ in range(4):
+            optimizer.zero_grad()
+            model(torch.randint(100, (1, 2))).square().mean().backward()
+            optimizer.step()
+    return optimizer.memory()["state"], trace.total_bytes / 4
+
+
+@pytest.mark.parametrize("name", SLOW_LINK_METHODS)
+def test_the_state_and_traffic_of_the_methods_for_slow_links(ranks, name):
+    state, sent = zip(*ranks(4).run(measure_for_slow_links, name), strict=True)
+    expected = plan(name, MODEL, 2, 4, replace(MACHINES, per_node=2), h=4)
+    assert sum(sent) / 4 == pytest.approx(expected.sent, rel=0.01)
+    assert max(state) == pytest.approx(expected.memory["state"], rel=0.02)
 
 
 def measure_stage_3(size, precision, prefetch, recompute):

@@ -10,12 +10,14 @@ from functools import partial
 import torch
 
 from course_lib.adacons import AdaCons, SimulatedAdaCons
+from course_lib.compression import PowerSGD, Quantize, TopK
 from course_lib.data_parallel import DataParallelOptimizer, SimulatedDataParallelOptimizer
 from course_lib.local_sgd import LocalSGD, SimulatedLocalSGD
 from course_lib.muon import Muon, SimulatedMuon
 from course_lib.shampoo import Shampoo, SimulatedShampoo
 from course_lib.soap import SimulatedSoap, Soap
 from course_lib.zero import SimulatedZero, Zero
+from tests.compression.oracle import compressed_means
 from tests.muon.oracle import PlainMuon
 from tests.shampoo.oracle import PlainShampoo
 from tests.soap.oracle import PlainSoap
@@ -34,7 +36,7 @@ class MeanOracle:
         self.share_buffers()
 
     def plain(self, params, optimizer_class, **keywords):
-        for ours in ("bucket_bytes", "stage", "partition", "overlap", "prefetch"):
+        for ours in ("bucket_bytes", "stage", "partition", "overlap", "prefetch", "ranks_per_node"):
             keywords.pop(ours, None)
         return optimizer_class(params, **keywords)
 
@@ -163,6 +165,134 @@ def average(tensors, into=()):
     return mean
 
 
+class CompressedOracle(MeanOracle):
+    """Each tensor is compressed alone. The residuals change only if the step is taken."""
+
+    def __init__(self, replicas, compress, **keywords):
+        super().__init__(replicas, **keywords)
+        self.compress, self.kept, self.next = compress, {}, {}
+
+    def combine(self):
+        self.next = {}
+        for index, same in enumerate(zip(*self.params, strict=True)):
+            if same[0].numel() and any(p.grad is not None for p in same):
+                g = [[torch.zeros_like(p) if p.grad is None else p.grad] for p in same]
+                (mean,), self.next[index] = compressed_means(self.compress, g, self.kept.get(index))
+                for p in same:
+                    p.grad = torch.empty_like(p).copy_(mean)
+
+    def after_step(self):
+        self.kept |= self.next
+        super().after_step()
+
+
+class StreamingOracle(MeanOracle):
+    """Streaming DiLoCo as its paper has it, where each worker is an oracle over a node's ranks.
+
+    `fragments` is a count of 1, or the names in each. Each tensor is compressed alone.
+    """
+
+    def __init__(self, replicas, schedule, node=MeanOracle, params=None, **keywords):
+        self.h, self.replicas, self.steps, self.began = schedule, replicas, 0, 0
+        defaults = {"outer": None, "compress": None, "fragments": 1, "delay": 0, "keep_local": 0}
+        vars(self).update({name: keywords.pop(name, value) for name, value in defaults.items()})
+        n, self.broadcast_buffers = keywords.pop("ranks_per_node", 1), True
+        self.copy_rank_0("parameters")
+        if keywords.get("broadcast_buffers", True):
+            self.copy_rank_0("buffers")
+        nodes = [slice(first, first + n) for first in range(0, len(replicas), n)]
+        self.nodes = [node(replicas[s], params=params and params[s], **keywords) for s in nodes]
+        self.optimizers = [own for node in self.nodes for own in node.optimizers]
+        self.param_groups = [group for own in self.optimizers for group in own.param_groups]
+        self.params = [own for node in self.nodes for own in node.params]
+        self.n, self.start, self.outers, self.kept, self.fragment_of = n, {}, {}, {}, {}
+        self.travelling, self.merged, self.together = {}, set(), True
+        self.notice_trained()
+        names = {p: name for name, p in replicas[0].named_parameters()}
+        self.fragments = [()] if self.fragments == 1 else self.fragments
+        for index in self.start:
+            found = (
+                f for f, own in enumerate(self.fragments) if names[self.params[0][index]] in own
+            )
+            self.fragment_of[index] = next(found, len(self.fragments) - 1)
+
+    @torch.no_grad()
+    def add_param_group(self, groups):
+        for group in groups:
+            for p, first in zip(group["params"], groups[0]["params"], strict=True):
+                p.copy_(first)
+        for number, node in enumerate(self.nodes):
+            node.add_param_group(groups[number * self.n : (number + 1) * self.n])
+
+    def notice_trained(self):
+        for index, p in enumerate(self.params[0]):
+            if p.requires_grad and p.numel() and (index not in self.start or self.together):
+                self.start.setdefault(index, p.detach().clone()).data = p.detach().clone()
+                if self.outer and index not in self.outers:
+                    self.outers[index] = self.outer([self.start[index]])
+
+    def clip_grad_norm_(self, *args):
+        return [norm for node in self.nodes for norm in node.clip_grad_norm_(*args)]
+
+    def zero_grad(self):
+        for node in self.nodes:
+            node.zero_grad()
+
+    def step(self, closure=lambda: None):
+        loss = closure()
+        self.notice_trained()
+        for node in self.nodes:
+            node.step()
+        self.steps, self.merged, self.together = self.steps + 1, set(), False
+        t, F = self.steps - self.began, len(self.fragments)
+        if t % self.h == 0:
+            self.end_round()
+        for f in range(F):
+            if (t + self.delay - (f + 1) * self.h // F) % self.h == 0:
+                self.take(f)
+            if (t - (f + 1) * self.h // F) % self.h == 0:
+                self.merge(f, self.keep_local)
+        return loss
+
+    def synchronize(self):
+        if not self.together:
+            self.end_round()
+            self.began = self.steps
+            for f in range(len(self.fragments)):
+                self.take(f)
+                self.merge(f, 0)
+
+    @torch.no_grad()
+    def end_round(self):
+        self.fragment_of = dict.fromkeys(self.start, len(self.fragments) - 1) | self.fragment_of
+        for same in zip(*(model.buffers() for model in self.replicas), strict=True):
+            if self.nodes[0].broadcast_buffers:
+                average(same[:: self.n] if same[0].is_floating_point() else same[:1], into=same)
+
+    @torch.no_grad()
+    def take(self, fragment):
+        self.travelling = {
+            index: [self.start[index] - own[index] for own in self.params[:: self.n]]
+            for index, f in self.fragment_of.items()
+            if f == fragment and index not in self.merged
+        }
+
+    @torch.no_grad()
+    def merge(self, fragment, keep_local):
+        for index, gradients in self.travelling.items():
+            mean, start = sum(gradients) / len(gradients), self.start[index]
+            if self.compress:
+                by_rank, kept = [[g] for g in gradients], self.kept.get(index)
+                (mean,), self.kept[index] = compressed_means(self.compress, by_rank, kept)
+            start.grad = mean.to(start.dtype)
+            self.outers[index].step() if self.outer else start.sub_(start.grad)
+        self.merged.update(self.travelling)
+        for index in (index for index in self.merged if self.fragment_of[index] == fragment):
+            for own in self.params:
+                own[index].copy_((1 - keep_local) * self.start[index] + keep_local * own[index])
+        self.together = not keep_local and self.merged == set(self.start)
+
+
 class ConsensusOracle(MeanOracle):
     """AdaCons's formula, on whole gradients in float64."""
 
@@ -204,6 +334,15 @@ class Kind:
     @property
     def has_inner_optimizer(self):
         return "optimizer_class" in self.keywords
+
+    @property
+    def compresses(self):
+        return "compress" in self.keywords
+
+    @property
+    def depends_on_chunks(self):
+        """Even with one batch for all ranks, its steps depend on their number."""
+        return isinstance(self.keywords.get("compress"), Quantize)
 
     @property
     def frees_weights(self):
@@ -262,6 +401,30 @@ KINDS = {
         out_of_range={"schedule": 0},
     ),
     "diloco": Kind(*LOCAL, ADAMW | {"schedule": 2, "outer": NESTEROV}, LocalOracle),
+    "streaming": Kind(
+        *LOCAL,
+        SGD | {"schedule": 2, "outer": NESTEROV, "delay": 1},
+        StreamingOracle,
+        out_of_range={"delay": 2},
+    ),
+    "compressed diloco": Kind(
+        *LOCAL,
+        SGD | {"schedule": 2, "outer": NESTEROV, "compress": PowerSGD(1)},
+        StreamingOracle,
+        out_of_range={"keep_local": 2},
+    ),
+    "top k": Kind(*DATA_PARALLEL, SGD | {"compress": TopK(0.3)}, CompressedOracle),
+    "quantize": Kind(
+        *DATA_PARALLEL, SGD | {"compress": Quantize(4), "bucket_bytes": 0}, CompressedOracle
+    ),
+    "power sgd": Kind(*DATA_PARALLEL, SGD | {"compress": PowerSGD(1)}, CompressedOracle),
+    # Nodes of one rank suit any number of ranks. test_nodes.py has larger ones.
+    "zero in nodes": Kind(
+        Zero,
+        SimulatedZero,
+        SGD | {"ranks_per_node": 1, "bucket_bytes": 100},
+        out_of_range={"ranks_per_node": 2},
+    ),
     "adacons": Kind(*ADACONS, SGD, ConsensusOracle, False, {"alpha_momentum": 1.0}),
     "adacons overlap": Kind(
         *ADACONS, SGD | {"bucket_bytes": 100, "overlap": True}, ConsensusOracle, sharded=False

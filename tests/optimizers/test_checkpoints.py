@@ -61,6 +61,9 @@ def test_resuming_gives_the_same_bits_as_never_stopping(ranks, kind, steps):
 @pytest.mark.filterwarnings("ignore:.*ranks")
 @pytest.mark.parametrize("world_size", [1, 2, 4])
 def test_resuming_on_another_number_of_ranks(ranks, kind, world_size):
+    if kind.depends_on_chunks:
+        pytest.skip("each owner rounds its own chunk; tests/compression checks the residuals")
+
     def same_batch_everywhere(scenario):
         def run(world):
             world.batch = lambda rank, *args: World.batch(world, 0, *args)

@@ -168,7 +168,7 @@ def test_an_inf_on_one_rank_under_grad_scaler(ranks, kind, quiet):
         check_same_model(model)
         return scaler.get_scale(), all(p.isfinite().all() for p in model.parameters())
 
-    works = kind.real.__name__ == "DataParallelOptimizer" and not quiet
+    works = kind.real.__name__ == "DataParallelOptimizer" and not (quiet or kind.compresses)
     assert ranks(3).run(job) == [(2.0**15, True) if works else "refused"] * 3
 
 

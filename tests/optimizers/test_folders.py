@@ -32,6 +32,7 @@ from tests.support import ROOT, eventually
 
 STORED = ROOT / "tests" / "data" / "checkpoint_folders"
 RELEASED = ["zero 3 tensor", "shampoo", "diloco", "adacons", "muon", "soap"]
+RELEASED += ["power sgd", "streaming", "compressed diloco"]
 ZERO = KINDS["zero 2 flat adamw"]
 
 
@@ -95,6 +96,8 @@ def same_batch_everywhere(scenario):
 @pytest.mark.filterwarnings("ignore:.*ranks")
 @pytest.mark.parametrize("world_size", [1, 4])
 def test_resuming_on_another_number_of_ranks(ranks, kind, tmp_path, world_size):
+    if kind.depends_on_chunks:
+        pytest.skip("each owner rounds its own chunk; tests/compression checks the residuals")
     first = same_batch_everywhere(partial(save_after, folder=tmp_path, steps=4, make=net))
     expected = public(play(first, kind, "simulated", 3)[0])[0][4:]
     second = same_batch_everywhere(partial(resume, folder=tmp_path, make=net))

@@ -268,7 +268,7 @@ def test_one_optimizers_step_leaves_anothers_graph_alone(ranks, kind):
     def job():
         halves = [nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)) for _ in range(2)]
         model, keywords = nn.ModuleList(halves), dict(kind.keywords)
-        keywords |= {"schedule": 1} if kind.real is LocalSGD else {}
+        keywords |= {"schedule": 1, "delay": 0} if kind.real is LocalSGD else {}
         optimizers = [kind.real(model, params=list(h.parameters()), **keywords) for h in halves]
         if kind.frees_weights:
             with pytest.raises(RuntimeError, match="at stage 3 there can be one"):
@@ -400,6 +400,8 @@ def test_an_inner_optimizers_keywords_and_methods(ranks, kind):
 
 @pytest.mark.parametrize("afterwards", [False, True], ids=["beforehand", "afterwards"])
 def test_two_parameters_in_the_same_memory(ranks, kind, afterwards):
+    is_refused = steps_on_shards(kind) and kind.keywords.get("ranks_per_node") != 1
+
     def scenario(world):
         world.build(layers(2))
         if afterwards:
@@ -410,7 +412,6 @@ def test_two_parameters_in_the_same_memory(ranks, kind, afterwards):
                 return
         for model in world.models:
             model[1].weight.data = model[0].weight.data
-        is_refused = steps_on_shards(kind)
         told = pytest.raises(RuntimeError, match="two parameters in the same memory")
         with told if is_refused else nullcontext():
             if not afterwards:
@@ -418,7 +419,7 @@ def test_two_parameters_in_the_same_memory(ranks, kind, afterwards):
             world.train(forward=lambda model, x, rank: model[1](model[0](x)))
 
     real, _ = play_real(ranks(3), scenario, kind)
-    if not steps_on_shards(kind):
+    if not is_refused:
         compare(public(play(scenario, kind, "oracle", 3)[0]), public(real)).check()
 
 

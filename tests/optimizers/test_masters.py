@@ -84,7 +84,7 @@ def test_the_masters_are_stepped_as_float32_weights_would_be_with_the_same_gradi
                     p.grad = values.to(dtype)
             world.step()
 
-    if "AdaCons" in mixed.real.__name__:
+    if "AdaCons" in mixed.real.__name__ or (mixed.compresses and "schedule" not in mixed.keywords):
         pytest.skip("its aggregate is rounded to 16 bits, so the gradients are not the same")
     narrow = public(on_both(ranks(3), partial(scenario, dtype=torch.bfloat16), mixed))
     wide = public(play(partial(scenario, dtype=torch.float32), mixed, "simulated", 3)[0])

@@ -110,8 +110,19 @@ def public(logs):
     return [[entry["public"] for entry in log] for log in logs]
 
 
+def then_synchronize(scenario):
+    def run(world):
+        scenario(world)
+        world.optimizer.synchronize()
+        world.record()
+
+    return run
+
+
 def assert_all_agree(cluster, scenario, kind, **tolerance):
     """The twins in every bit, byte held and byte sent; and the oracle within rounding."""
+    if kind.keywords.get("delay"):  # a real rank counts a message's bytes only as they leave
+        scenario = then_synchronize(scenario)
     real, real_trace = play_real(cluster, scenario, kind)
     simulated, trace = play(scenario, kind, "simulated", cluster.world_size)
     compare(simulated, real, levels=("rank", "entry")).check(identical=True)

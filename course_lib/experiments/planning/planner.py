@@ -162,7 +162,7 @@ def plan(
     recompute: bool = False,
     prefetch: int = 1,
 ) -> Plan:
-    """What one step costs under `method`, which is a name in `METHODS`, "zero3", "muon" or "soap".
+    """What one step costs under `method`, a name in `METHODS` or a later lesson's, as "zero3".
 
     Args:
         tokens: one rank's, in a step.
@@ -207,6 +207,8 @@ def plan(
         outside_bytes=itemsize * model.unit_parameters[1],
         prefetch=prefetch,
         hidden=model.hidden_shapes,
+        ranks_per_node=(n := min(world_size, machines.per_node)),
+        half_within=lambda count: machines.half(count, n),
     )
     costs = formulas(job)
     memory = {

@@ -37,6 +37,8 @@ class Scale:
     outside_bytes: float = 0  # of the weights outside those blocks, which are one more unit
     prefetch: int = 1  # ZeRO-3's
     hidden: Sequence[torch.Size] = ()  # the shapes of the matrices that take Muon
+    ranks_per_node: int = 1
+    half_within: Callable[[float], float] = lambda count: 0.0  # `half`, among one node's ranks
 
     @property
     def float32_bytes(self) -> int:

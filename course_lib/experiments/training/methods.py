@@ -1,6 +1,7 @@
 """The list of methods. Each has one record, with its demo, cost formulas and plot style.
 
-Those of Shampoo, Muon and SOAP are in `matrix_methods.py`.
+Those of Shampoo, Muon and SOAP are in `matrix_methods.py`, and those of lessons 13 and 14 are in
+`slow_link_methods.py`.
 
 The formulas for bytes are tested against real ranks. Adam's state is two float32 numbers for each
 weight. In mixed precision a master weight is a third, and a step makes a float32 copy of the
@@ -16,6 +17,7 @@ from course_lib.data_parallel import DataParallelOptimizer, SimulatedDataParalle
 from course_lib.experiments.data.workloads import char_transformer, digits_conv, digits_mlp
 from course_lib.experiments.training.matrix_methods import MUON, SHAMPOO, SHAMPOO_TOLERANCE, SOAP
 from course_lib.experiments.training.method import WARM_UP, Costs, Method, Scale, Style
+from course_lib.experiments.training.slow_link_methods import SLOW_LINK_METHODS
 from course_lib.local_sgd import LocalSGD, SimulatedLocalSGD
 from course_lib.zero import SimulatedZero, Zero
 
@@ -47,11 +49,11 @@ def register(name: str, method: Method) -> None:
 
 
 def all_methods() -> dict[str, Method]:
-    """`METHODS`, and then ZeRO-3, Muon and SOAP, unless yours have taken their names or labels.
+    """`METHODS`, and then those of lessons 10 to 14, unless yours have their names or labels.
 
-    Those three are not in `METHODS` because lesson 09 compares all of those, and comes first.
+    Those are not in `METHODS` because lesson 09 compares all of those, and comes first.
     """
-    later = {"zero3": _ZERO3, "muon": MUON, "soap": SOAP}
+    later = {"zero3": _ZERO3, "muon": MUON, "soap": SOAP, **SLOW_LINK_METHODS}
     labels = {method.label for method in METHODS.values()}
     return METHODS | {
         name: method

@@ -36,7 +36,9 @@ def load(
         # 1. The ranks share out the work of checking the files.
         def verify(_: int, replica: Replica) -> manifest.Manifest:
             found = manifest.read(Path(folder))
-            manifest.verify(found, sorted(found.checksums)[replica.rank :: replica.world_size])
+            manifest.verify(
+                found, sorted(found.checksums)[replica.overall_rank :: replica.overall_size]
+            )
             return found
 
         found = on_every_rank(ranks, "load", verify)
@@ -50,7 +52,7 @@ def load(
         extras: list[Any] = []
 
         def prepare(place: int, replica: Replica) -> None:
-            path = found[replica.rank].path
+            path = found[replica.overall_rank].path
             saved = _open(path)
             completions.append(_prepare_model(models[place], replica, saved["model"]))
             _check_names(replica, saved["names"])
@@ -158,10 +160,10 @@ def _check_names(replica: Replica, names: Sequence[str]) -> None:
 
 
 def _extra(path: Path, names: Sequence[str], replica: Replica) -> Any:
-    if len(names) != replica.world_size and len(set(names)) > 1:
+    if len(names) != replica.overall_size and len(set(names)) > 1:
         warnings.warn(
             f"The {len(names)} ranks that saved this checkpoint had different extras. On "
-            f"{replica.world_size} ranks, rank r gets those of rank r mod {len(names)}.",
+            f"{replica.overall_size} ranks, rank r gets those of rank r mod {len(names)}.",
             stacklevel=2,
         )
-    return contents.from_bytes((path / names[replica.rank % len(names)]).read_bytes())
+    return contents.from_bytes((path / names[replica.overall_rank % len(names)]).read_bytes())

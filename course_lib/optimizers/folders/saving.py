@@ -58,7 +58,7 @@ def save(
             offers[place] = tensors.Offer(parts, part_of(share, 16, least=256 * 1024))
             extras[place] = contents.to_bytes(extra, f"One of {', '.join(extra)}")
             extra_name = f"extra-{hashlib.sha256(extras[place]).hexdigest()[:12]}.pt"
-            path = _begin(Path(folder), on_rank_0) if replica.rank == 0 else None
+            path = _begin(Path(folder), on_rank_0) if replica.overall_rank == 0 else None
             return outline, offers[place].items, extra_name, path
 
         outlines, items, extra_names, paths = zip(
@@ -70,9 +70,9 @@ def save(
         def write_own(place: int, replica: Replica) -> tuple[Any, ...]:
             if Path(folder).resolve() != path.parent:
                 raise ValueError(f"Rank 0 is saving to {path.parent}, and this rank to {folder}.")
-            results = writer.write(replica.rank, offers[place])
+            results = writer.write(replica.overall_rank, offers[place])
             names = tensors.files_of(results)
-            if extra_names.index(name := extra_names[replica.rank]) == replica.rank:
+            if extra_names.index(name := extra_names[replica.overall_rank]) == replica.overall_rank:
                 manifest.write_file(path / name, extras[place])
                 names.add(name)
             return results, {name: manifest.checksum(path / name) for name in names}
@@ -81,7 +81,7 @@ def save(
 
         # 3. Rank 0 writes where everything is, and then makes this the folder's checkpoint.
         def finish(_: int, replica: Replica) -> None:
-            if replica.rank == 0:
+            if replica.overall_rank == 0:
                 writer.finish(list(results))
                 whole = reduce(contents.merge, outlines)
                 whole |= {"names": replica.names, "extra": list(extra_names)}
@@ -136,10 +136,10 @@ def _of_model(model: nn.Module, replica: Replica) -> dict[str, Any]:
     for name, value in model.state_dict(keep_vars=True).items():
         is_parameter = isinstance(value, nn.Parameter)
         if isinstance(value, FreedParameter) and replica.shards is not None:
-            entries[name] = Part(
-                tuple(value.shape), {replica.shards.starts[value]: replica.slices[value]}
-            )
-        elif replica.rank == 0 or (
+            if not (replica.node and replica.exchange.weights_differ):
+                start = replica.shards.starts[value]
+                entries[name] = Part(tuple(value.shape), {start: replica.slices[value]})
+        elif replica.overall_rank == 0 or (
             is_parameter
             and not replica.exchange.weights_differ
             and (value in ours or not value.requires_grad)

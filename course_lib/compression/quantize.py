@@ -1,0 +1,101 @@
+"""Quantization (after Alistarh et al., 2017), with an all-to-all and an all-gather."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from course_lib.collectives import RealGroup, SimulatedGroup, background, pad, simulated
+from course_lib.collectives.background import Operation
+from course_lib.collectives.chunks import add_in_rank_order
+from course_lib.collectives.flat import copy_into, flatten, unflatten
+from course_lib.compression.codes import dequantize, pack, quantize, unpack
+from course_lib.compression.compressor import Compressor, Kept, Message
+
+__all__ = ["Quantize"]
+
+
+@dataclass(frozen=True)
+class Quantize(Compressor):
+    """Rounds each element to 8 or 4 bits, with one scale for each run of 256 elements.
+
+    On any number of ranks, that sends about bits/32 of the bytes of an all-reduce in float32.
+    """
+
+    bits: int = 8
+    error_feedback: bool = True
+
+    def __post_init__(self) -> None:
+        if type(self.bits) is not int or self.bits not in (4, 8):
+            raise ValueError(f"bits must be 8 or 4, not {self.bits!r}.")
+
+    def encode(self, x: Tensor) -> Message:
+        return quantize(x, self.bits)
+
+    def decode(self, message: Message, shape: torch.Size) -> Tensor:
+        codes, scales = message
+        return dequantize(codes, scales, self.bits, shape)
+
+    def mean(
+        self, x: Sequence[Tensor], kept: Sequence[Kept], group: RealGroup
+    ) -> Operation[list[Tensor]]:
+        # 1. Quantize a chunk for each owner, and send it there.
+        own = _Chunks(self, x, group.rank, group.world_size)
+        (arrived,) = yield from background.all_to_all([[row] for row in own.encode()], group)
+
+        # 2. The owner averages, and quantizes the mean. Every rank collects all the means.
+        means = own.average(arrived).repeat(group.world_size, 1)
+        yield from background.all_gather_([[row] for row in means], group)
+        return own.finish(means)
+
+    def simulated_mean(
+        self, x: Sequence[Sequence[Tensor]], kept: Sequence[Sequence[Kept]], group: SimulatedGroup
+    ) -> list[list[Tensor]]:
+        # 1. Quantize a chunk for each owner, and send it there.
+        N = group.world_size
+        own = [_Chunks(self, x[r], r, N) for r in range(N)]
+        sent = [torch.cat(own[r].encode()) for r in range(N)]
+        arrived = simulated.all_to_all(sent, process_group=group)
+
+        # 2. The owner averages, and quantizes the mean. Every rank collects all the means.
+        mean = [own[r].average(arrived[r].view(N, -1)) for r in range(N)]
+        means = simulated.all_gather(mean, process_group=group)
+        return [own[r].finish(means[r].view(N, -1)) for r in range(N)]
+
+    def legs(self, group: RealGroup, device: torch.device) -> int:
+        return 2
+
+
+class _Chunks:
+    """One rank's tensors, end to end, as a row for each owner. Each row becomes its residual."""
+
+    def __init__(self, compress: Quantize, x: Sequence[Tensor], rank: int, N: int) -> None:
+        self.compress, self.x, self.rank = compress, x, rank
+        self.rows = pad(flatten(x), N).view(N, -1)
+
+    def encode(self) -> list[Tensor]:
+        """The bytes for each owner. This rank's own chunk does not travel, and so stays exact."""
+        messages = [self.compress.encode(row) for row in self.rows]
+        for owner, (row, message) in enumerate(zip(self.rows, messages, strict=True)):
+            if owner != self.rank:
+                row -= self.compress.decode(message, row.shape)
+        self._like = messages[0]
+        return [pack(message) for message in messages]
+
+    def average(self, arrived: Tensor) -> Tensor:
+        """From every rank's bytes for this rank's chunk, the bytes of their mean."""
+        own = self.rows[self.rank]
+        terms = [own if r == self.rank else self._decode(row) for r, row in enumerate(arrived)]
+        torch.div(add_in_rank_order(terms), len(terms), out=own)
+        return pack(self.compress.encode(own))
+
+    def finish(self, arrived: Tensor) -> list[Tensor]:
+        """The owner's residual is N times its rounding error, since the next mean divides by N."""
+        means = [self._decode(row) for row in arrived]
+        self.rows[self.rank].sub_(means[self.rank]).mul_(len(means))
+        copy_into(self.x, self.rows.view(-1))
+        return unflatten(torch.cat(means), self.x)
+
+    def _decode(self, packed: Tensor) -> Tensor:
+        return self.compress.decode(unpack(packed, self._like), self.rows.shape[1:])
