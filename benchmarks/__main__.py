@@ -14,6 +14,8 @@ NAMES = (
     "buckets",
     "link",
     "slow_links",
+    "compression",
+    "slow_race",
     "zero3",
     "fine_tune",
     "checkpoints",

@@ -14,6 +14,7 @@ from benchmarks import shipping
 from benchmarks.measure import print_table
 from benchmarks.sweeps import SEEDS, spread, tune
 from course_lib.adacons import AdaCons, MeanOfNormalized
+from course_lib.compression import PowerSGD, Quantize, TopK
 from course_lib.data_parallel import DataParallelOptimizer
 from course_lib.experiments import (
     METHODS,
@@ -103,6 +104,17 @@ SWEEPS = {
             "h = 8": (partial(LOCAL, schedule=8), 0.02),
             "quadratic rule": (quadratic(2, 192, 4), 0.04),
             "DiLoCo": (partial(LOCAL, schedule=8, outer=OUTER), 0.02),
+        },
+    ),
+    "compression": Sweep(
+        lambda seed, racers: Race(
+            char_transformer(48, 1, batch_size=16, seed=seed), racers, 2, 160, turns=16, **CLIPPED
+        ),
+        {
+            "float32": (DATA_PARALLEL, 0.02),
+            "4 bits": (partial(DATA_PARALLEL, compress=Quantize(4)), 0.02),
+            "PowerSGD": (partial(DATA_PARALLEL, compress=PowerSGD(4)), 0.01),
+            "top-k": (partial(DATA_PARALLEL, compress=TopK(0.05)), 0.01),
         },
     ),
     "a bad rank": Sweep(

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import psutil
 import torch.distributed as dist
 
 from course_lib import Cluster
@@ -32,21 +33,29 @@ def available() -> bool:
 
 
 @contextmanager
-def shaped_cluster(world_size: int, megabits: int) -> Iterator[Cluster]:
-    """A cluster in which each rank can send so many megabits a second."""
+def shaped_cluster(world_size: int, megabits: int, ranks_per_node: int = 1) -> Iterator[Cluster]:
+    """A cluster in which each node, which is a namespace, can send so many megabits a second."""
     with ExitStack() as stack:
         switch = stack.enter_context(_namespace("switch"))
         _run(f"ip -n {switch} link add bridge0 up type bridge")
-        names = [stack.enter_context(_namespace(f"rank{r}")) for r in range(world_size)]
+        nodes = range(world_size // ranks_per_node)
+        names = [stack.enter_context(_namespace(f"node{node}")) for node in nodes]
         for r, name in enumerate(names):
+            _run(f"ip -n {name} link set lo up")  # over which a node's own ranks talk
             _run(f"ip -n {name} link add eth0 up type veth peer name port{r} netns {switch}")
             _run(f"ip -n {switch} link set port{r} master bridge0 up")
             _run(f"ip -n {name} address add 10.0.0.{r + 1}/24 dev eth0")
             _run(f"tc -n {name} qdisc add dev eth0 root tbf rate {megabits}mbit {_BUCKET}")
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         cluster = stack.enter_context(Cluster(world_size, "cpu", watch=False))
-        cluster.run(_move_in, names, Path(folder) / "store")
+        by_rank = [name for name in names for _ in range(ranks_per_node)]
+        cluster.run(_move_in, by_rank, Path(folder) / "store")
         yield cluster
+
+
+def bytes_sent() -> int:
+    """On a rank: all that has left its node, as the kernel counts it."""
+    return psutil.net_io_counters(pernic=True)["eth0"].bytes_sent
 
 
 @contextmanager

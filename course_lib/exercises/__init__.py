@@ -6,6 +6,7 @@ from course_lib.exercises import (
     adacons,
     capstone,
     collectives,
+    compression,
     data_parallel,
     debugging,
     local_sgd,
@@ -13,6 +14,7 @@ from course_lib.exercises import (
     precision,
     shampoo,
     sharding,
+    two_levels,
     zero2,
     zero3,
 )
@@ -34,6 +36,8 @@ _LESSONS = (
     zero3,
     precision,
     muon,
+    compression,
+    two_levels,
 )
 EXERCISES = {name: cases for lesson in _LESSONS for name, cases in lesson.EXERCISES.items()}
 

@@ -1,5 +1,7 @@
 """What both twins offer their caller, beyond what every optimizer does."""
 
+from contextlib import suppress
+
 import torch
 
 from course_lib.local_sgd.rank import LocalSGDRank
@@ -20,10 +22,15 @@ class Rounds(Engine):
                 self._consolidated = None
                 self._ranks.call("sync")
 
-    def close(self) -> None:
-        """Remove the hooks, and wait for any fragment that is travelling, without merging it."""
+    def wait_for_fragment(self) -> None:
+        """Wait until a travelling fragment has arrived. It is still merged only when it is due."""
         with torch.no_grad():
             self._first.wait()
+
+    def close(self) -> None:
+        """Remove the hooks, and leave no message travelling."""
+        with suppress(RuntimeError):  # the other ranks may have failed, and gone
+            self.wait_for_fragment()
         super().close()
 
     @property

@@ -256,4 +256,6 @@ class StreamingRank(LocalSGDRank):
         return saved.get("streaming", {}).get("settings") == self._timing()
 
     def _timing(self) -> dict[str, Any]:
-        return {"fragments": self.settings.fragments, "delay": self.settings.delay}
+        given = self.settings.fragments
+        fragments = given if isinstance(given, tuple) else int(given)
+        return {"fragments": fragments, "delay": int(self.settings.delay)}

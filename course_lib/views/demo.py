@@ -1,7 +1,7 @@
 """The table and the plot of `python -m course_lib demo`."""
 
 from collections.abc import Mapping, Sequence
-from itertools import cycle
+from itertools import cycle, product
 
 from matplotlib.figure import Figure
 
@@ -33,10 +33,11 @@ def table(outcomes: Sequence[Outcome]) -> str:
 def curves(losses: Mapping[str, Mapping[int, float]], title: str) -> Figure:
     fig, (ax,) = new_figure(height=3.4)
     fig.set_figwidth(6)
-    for (name, by_step), style in zip(losses.items(), cycle(STYLES), strict=False):
-        ax.plot(list(by_step), list(by_step.values()), marker=".", label=name, **style)
+    looks = cycle(product(".x^", STYLES))
+    for (name, by_step), (marker, style) in zip(losses.items(), looks, strict=False):
+        ax.plot(list(by_step), list(by_step.values()), marker=marker, label=name, **style)
     ax.set(xlabel="step", ylabel="held-out loss", title=title)
-    ax.legend(fontsize=9, frameon=False)
+    ax.legend(fontsize=9, frameon=False, ncols=1 + len(losses) // 8)
     return fig
 
 

@@ -64,15 +64,18 @@ class Explorer(ipywidgets.VBox):
         self._panel.children = [*self._panel.children, button]
         return button
 
+    def still(self) -> Picture:
+        """What a saved notebook shows. It must be the same on every run."""
+        return self.picture
+
     def _ipython_display_(self) -> None:
-        checksum = zlib.crc32(self.picture.html.encode())
+        picture = self.still()
+        checksum = zlib.crc32(picture.html.encode())
         self._styles.value = _HIDE_THE_STILL.format(checksum=checksum)
         view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
         display({_WIDGET_VIEW: view}, raw=True)
-        still = (
-            f'<div class="course-still course-still-{checksum}">{_NOTE}{self.picture.html}</div>'
-        )
-        display({"text/html": _HIDE_THE_ERROR + still, "text/plain": self.picture.text}, raw=True)
+        still = f'<div class="course-still course-still-{checksum}">{_NOTE}{picture.html}</div>'
+        display({"text/html": _HIDE_THE_ERROR + still, "text/plain": picture.text}, raw=True)
 
 
 class Stepper(Explorer):

@@ -116,3 +116,9 @@ def test_a_link_that_cannot_be_used(capsys):
         with pytest.raises(SystemExit):
             main(["demo", f"--link={text}"])
         assert "is not a link. Give Mb/s" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_demo_may_end_while_a_fragment_travels(tmp_path):
+    done, _ = demo(tmp_path, "streaming", "--nproc=3", "--steps=5")
+    assert done.returncode == 0, done.stdout + done.stderr

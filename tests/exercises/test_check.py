@@ -118,6 +118,39 @@ MISTAKES = {
         ("v[r][order]", "v[r][order.argsort()]", "inverse of the right order"),
         ("strengths.argsort(descending=True)", "torch.arange(len(strengths))", "Keep the sort"),
     ],
+    "largest_matrix_rank": [
+        ("* 4 *", "*", "takes 4 bytes"),
+        ("budget * N // (2 * (N - 1) * 4", "budget // (4", "are all-reduced"),
+        ("budget * N // (2 * ", "budget // (", "an all-gather's traffic"),
+        ("(rows + columns)", "rows", "Both travel"),
+    ],
+    "follow_the_leader": [
+        ("src=leader", "src=0", "rank 0's places"),
+        ("x.abs()", "x", "large negative number"),
+        (" / dist.get_world_size()", "", "the sum, and not the mean"),
+        ("return mean, residual", "return mean, x - mean", "no part in it"),
+        (
+            "    values = x[places]",
+            "    dist.all_reduce(x.clone())\n    values = x[places]",
+            "k is only",
+        ),
+    ],
+    "feedback_step": [
+        ("x - sent[r]", "e[r] + x - sent[r]", "owed twice"),
+    ],
+    "shortest_round": [
+        ("(delay + 1)", "delay", "one more step"),
+        (" / n / ", " / ", "only its own 1/n"),
+        ("fragments * (delay + 1)", "delay + 1", "interval between two fragments"),
+    ],
+    "broadcast_in_nodes": [
+        ("if rank < n:", "if False:", "First it needs rank 0's"),
+        ("x = x.clone()", "x = x.clone()\n    dist.broadcast(x, src=0)", "only its share"),
+    ],
+    "merge_fragment": [
+        ("(1 - keep_local) * w + keep_local * local[r]", "w.clone()", "has lost the steps"),
+        ("all_reduce(sent)", "all_reduce(local)", "have not travelled"),
+    ],
     "ranks_needed": [
         (" - 4 * unit * (prefetch + 4)", "", "whole units need room"),
         ("4 * unit", "unit", "each takes 4 bytes"),

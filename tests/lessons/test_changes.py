@@ -31,6 +31,8 @@ SMALLER = {
         ("[2, 10, 40], 120", "[2, 10], 12"),
         ("BATCH, STEPS = 24, 150", "BATCH, STEPS = 1, 12"),
     ],
+    "13": [("STEPS = 160", "STEPS = 12")],
+    "14": [("time.sleep(0.025)", "pass")],
 }
 
 
@@ -61,6 +63,8 @@ def captions(lesson, N):
         "10": [f"{N} real ranks match the lists", "Stage 2 ran out of memory.", "It fits."],
         "11": [f"on {N} ranks and loaded on {N - 1}", "does not match", "of float32's: True"],
         "12": [f"[rank {N - 1}] I stepped", f"Muon on {N} ranks matches", "element by element"],
+        "13": [f"[rank {N - 1}] I sent the places", "PowerSGD: nothing has been lost", "8.0 bits"],
+        "14": [f"{N} real ranks match {N if N % 2 else 2} plain", "Attempt 1 starts after step 5."],
     }[lesson]
 
 

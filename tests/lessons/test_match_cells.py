@@ -46,6 +46,10 @@ BREAKS = {
         "[own['exp_avg_sq'].mul_(1 + 1e-7) for own in replica.rule.state.values()]",
     ),
     "12": TO_OWNERS,
+    "13": nudged(
+        "compression/power_sgd.py", "background.all_reduce([own.times_q()], group, N)", "first"
+    ),
+    "14": nudged("local_sgd/streaming.py", "for w in weights], group, group.world_size)", "mean"),
 }
 # These two lessons' real twins are their own cells.
 BREAKS_IN_THE_NOTEBOOK = {

@@ -8,10 +8,13 @@ import pytest
 import torch
 
 from course_lib import compare
+from course_lib.collectives.cost import Link
+from course_lib.experiments import Point, Race, digits_mlp
 from course_lib.views import (
     arrows,
     blocking,
     collectives,
+    compression,
     data_parallel,
     debugging,
     muon,
@@ -19,6 +22,7 @@ from course_lib.views import (
     precision,
     rounds,
     sharding,
+    two_levels,
     widgets,
     zero2,
     zero3,
@@ -32,6 +36,39 @@ from tests.zero.test_step import ADAM, problem, train_simulated
 PARAMS, X, Y = problem(4, inputs=3, hidden=2, outputs=1, steps=1)
 STEPPER_ARGS = (list(X[0]), list(Y[0]), [flatten(own) for own in PARAMS], PARAMS[0], *ADAM)
 EXAMPLES = torch.arange(24.0).view(8, 3), torch.arange(8.0)
+
+
+def finished_race():
+    """On a link of 1 MB/s, "short" sends a tenth of the bytes, and computes for twice as long."""
+    race = Race(digits_mlp(), {"whole": print, "short": print}, 2, 2, link=Link(0, 1e6))
+    costs = {"whole": (1e5, 0.11), "short": (1e4, 0.03), "lost": (1e4, 0.03)}
+    for name, (sent, seconds) in costs.items():
+        losses = [torch.nan] * 2 if name == "lost" else [2.0, 1.0]
+        race.curves[name] = [Point(t, losses[t - 1], t * sent, t * seconds) for t in (1, 2)]
+    return race
+
+
+def test_compressing_wins_on_a_slow_link_and_loses_on_a_fast_one():
+    widget = compression.link_explorer(finished_race())
+    for megabits, winner in ((30, "short"), (100, "whole")):  # they are level at 72 Mb/s
+        widget.controls["megabits"].value = megabits
+        assert f"{winner} is first to a loss of 1.00" in widget.picture.text
+
+
+@pytest.mark.parametrize(("delay", "ratio"), [(0, "1.50"), (1, "1.25"), (2, "1.00"), (9, "1.00")])
+def test_a_delay_hides_as_many_steps_of_a_flight(delay, ratio):
+    assert f"takes {ratio}×" in two_levels.draw_flights(4, delay, 8).text
+
+
+def test_only_a_flat_all_reduce_crosses_more_as_nodes_grow():
+    rows = two_levels.draw_crossing(2, 4, "ring").text.splitlines()[-3:]
+    assert [row.split()[:2] for row in rows] == [
+        ["flat", "8"],
+        ["ring", "3.5"],
+        ["hierarchical", "2"],
+    ]
+
+
 WIDGETS = {
     "collective": collectives.collective_explorer,
     "ring": collectives.ring_stepper,
@@ -52,6 +89,12 @@ WIDGETS = {
     "loss scale": lambda: precision.scale_explorer(torch.logspace(-20, 0, 50)),
     "iteration": lambda: muon.iteration_stepper(torch.diag(torch.logspace(-3, 0, 100))),
     "ways": muon.ways_explorer,
+    "feedback": lambda: compression.feedback_stepper(torch.tensor([8.0, -7, 5, 1, 0])),
+    "compressed traffic": compression.traffic_explorer,
+    "spectrum": lambda: compression.spectrum_explorer(torch.diag(torch.logspace(-3, 0, 100))),
+    "link": lambda: compression.link_explorer(finished_race()),
+    "crossing": two_levels.crossing_explorer,
+    "flights": two_levels.flight_explorer,
     "blocking": blocking.blocking_explorer,
     "pairing": debugging.pairing_explorer,
     "silent bugs": debugging.silent_bug_explorer,

@@ -12,6 +12,7 @@ from course_lib.cluster import current_device
 from course_lib.collectives import Trace
 from course_lib.experiments.data.workloads import Workload
 from course_lib.experiments.training.runs import Run, clock, progress
+from course_lib.local_sgd import LocalSGD
 from course_lib.memory import tensors_in
 from course_lib.optimizers.engine import Engine
 from course_lib.optimizers.saved import snapshot
@@ -97,6 +98,8 @@ def train_real(
             _record(run, workload, model, state, memory, evaluate=r == 0)
         if r == 0:  # it speaks for all the ranks, whose records usually end up on one machine
             budget.add(world_size * last_state_bytes([run]))
+    if isinstance(optimizer, LocalSGD):  # so that the trace has all the bytes that have left
+        optimizer.wait_for_fragment()
     return run
 
 

@@ -1,7 +1,8 @@
 """The records of the methods for slow links: compression, streaming DiLoCo, and two levels.
 
-Their peaks are those that the `slow_race` benchmark finds. The planner allows each compressor a
-number of passes over the gradient, against Adam's seven. Those are assumed, and not measured.
+Their peaks are those that the `slow_race` benchmark finds, on a transformer of one layer. The
+planner allows each compressor a number of passes over the gradient, against Adam's seven. Those are
+assumed, and not measured.
 """
 
 import math
@@ -126,7 +127,7 @@ def _around_zero(twin: Callable[..., Any], models: Any, optimizer_class: Any, **
 
 _STREAMING = {"schedule": 8, "outer": _OUTER, "fragments": _FRAGMENTS, "delay": 1}
 SLOW_LINK_METHODS = {
-    "top_k": _compressed("top-k", TopK(), _top_k_costs, Style(_GREEN, ":")),
+    "top_k": _compressed("top-k", TopK(), _top_k_costs, Style(_GREEN, ":")).at(0.005),
     "quantize": _compressed("8 bits", Quantize(), _quantize_costs, Style(_GREEN, "--")),
     "power_sgd": _compressed("PowerSGD", PowerSGD(), _power_sgd_costs, Style(_GREEN, "-")),
     "streaming": Method(

@@ -1,0 +1,126 @@
+"""Lesson 14's exercises."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from course_lib.exercises.checker import Case, Exercise, Mistake, Stop
+from course_lib.exercises.debugging import on_real_ranks
+from course_lib.exercises.watching import watching_calls
+
+__all__: list[str] = []
+
+
+def shortest_round(generator: Generator) -> Iterator[Case]:
+    drawn = int(torch.randint(3, 9, (), generator=generator))
+    for model_bytes, nodes, n, per_step, fragments in (
+        (1_000_000, 4, 2, 45_000, 3),
+        (4_000_000_000, drawn, 8, 7_000_000, 16),
+        (900_000, 2, 3, 25_000, 2),
+    ):
+
+        def h(sent: float, per_step: int = per_step, F: int = fragments, more: int = 1) -> int:
+            return int(F * (-(-sent // (F * per_step)) + more))
+
+        sent = 2 * model_bytes * (nodes - 1) / (nodes * n)
+        wrong = {
+            "The delay must be less than h / fragments, so each interval needs one more step.": (
+                h(sent, more=0)
+            ),
+            "A rank sends only its own 1/n of a fragment.": h(sent * n),
+            "An all-reduce among the nodes sends 2(nodes − 1)/nodes times its message.": (
+                h(model_bytes / n)
+            ),
+            "That is the interval between two fragments. A round has all of them.": (
+                h(sent) // fragments
+            ),
+        }
+        yield Case(
+            f"{model_bytes:,} bytes, {nodes} nodes of {n}, {per_step:,} bytes a step, and "
+            f"{fragments} fragments",
+            (model_bytes, nodes, n, per_step, fragments),
+            h(sent),
+            [Mistake(result, hint) for hint, result in wrong.items()],
+        )
+
+
+def broadcast_in_nodes(generator: Generator) -> Iterator[Case]:
+    def drive(fn: Callable[..., Any], x: list[Tensor], n: int) -> list[Any]:
+        def on_a_rank(own: Tensor) -> Any:
+            with watching_calls() as calls:
+                result = fn(own, n)
+            across = sum(c.bytes for c in calls if len({rank // n for rank in c.ranks}) > 1)
+            if across > own.nbytes / n:
+                raise Stop(
+                    f"A rank gave {across:,} bytes to calls that span nodes. The vector has "
+                    f"{own.nbytes:,}, and each of a node's {n} ranks may carry only its share."
+                )
+            return result
+
+        return on_real_ranks(on_a_rank, [(own,) for own in x])
+
+    for nodes, n in ((2, 2), (2, 3)):
+        x = list(torch.randint(1, 99, (nodes * n, 6), generator=generator).double())
+        own_chunks = torch.cat([x[place].chunk(n)[place] for place in range(n)])
+        wrong = {
+            "Each node has its own first rank's vector. Nothing has crossed between the nodes.": [
+                x[rank // n * n] for rank in range(len(x))
+            ],
+            "Each rank of node 0 has sent a chunk of its own vector. First it needs rank 0's.": (
+                [own_chunks] * len(x)
+            ),
+        }
+        yield Case(
+            f"{nodes} nodes of {n} ranks",
+            ([own.clone() for own in x], n),
+            [x[0].clone() for _ in x],
+            [Mistake(result, hint) for hint, result in wrong.items()],
+            drive=drive,
+        )
+
+
+def merge_fragment(generator: Generator) -> Iterator[Case]:
+    for N, keep in ((2, 0.5), (3, 0.25)):
+        start = torch.randint(-4, 5, (4,), generator=generator).double()
+        sent, later = torch.randint(1, 7, (2, N, 4), generator=generator).double()
+        sent = start - N * sent
+        local = sent - later
+
+        def outcome(
+            mean: Tensor, start: Tensor = start, local: Tensor = local, keep: float = keep
+        ) -> Any:
+            new = (start - 0.5 * (start - mean)).expand_as(local)
+            mixed = (1 - keep) * new + keep * local
+            return {"agreed": [own.clone() for own in new], "local": [own.clone() for own in mixed]}
+
+        right = outcome(sent.mean(dim=0))
+        wrong = {
+            "The ranks agree now, but each has lost the steps that it took during the delay.": (
+                right | {"local": right["agreed"]}
+            ),
+            "The mean is of the weights as they left. The later ones have not travelled.": (
+                outcome(local.mean(dim=0))
+            ),
+        }
+        planted = right | {"agreed": right["local"]}
+        yield Case(
+            f"{N} ranks, and keep_local = {keep}",
+            (
+                [start.clone() for _ in sent],
+                *([own.clone() for own in t] for t in (sent, local)),
+                0.5,
+                keep,
+            ),
+            right,
+            [
+                Mistake(planted, "The bug is not fixed yet. This is its symptom.", True),
+                *(Mistake(result, hint) for hint, result in wrong.items()),
+            ],
+        )
+
+
+EXERCISES: dict[str, Exercise] = {
+    cases.__name__: cases for cases in (shortest_round, broadcast_in_nodes, merge_fragment)
+}
