@@ -1,7 +1,8 @@
 """How much sooner each method reaches data parallel's final loss, on a link that it waits for.
 
-The link is chosen so that data parallel waits for nine tenths of its time. Every other method gets
-a schedule twice as long, and stops as soon as its held-out loss is as low as that seed's goal.
+A seed's goal is the held-out loss with which data parallel ends a schedule of `STEPS`. Some methods
+need more steps, so all get a schedule twice as long, and stop at the goal. So does data parallel,
+which gets there earlier that way. The link makes it wait for nine tenths of its time.
 """
 
 import statistics
@@ -16,7 +17,7 @@ from benchmarks.measure import print_table
 from benchmarks.sweeps import SEEDS, spread, tune
 from course_lib.collectives.cost import Link
 from course_lib.compression import PowerSGD, Quantize, TopK
-from course_lib.experiments import Race, char_transformer
+from course_lib.experiments import Point, Race, char_transformer
 from course_lib.zero import Zero
 
 STEPS, H, WAITING, TARGET = 160, 16, 0.9, 4
@@ -45,39 +46,45 @@ RACERS: dict[int, dict[str, tuple[Racer, float]]] = {
 }
 
 
-def race(n: int, name: str, lr: float, seed: int, **settings: Any) -> Race:
-    """A turn ends at a merge, so that no fragment travels while the clock is stopped."""
-    is_exact = name in (BASELINE, "ZeRO-2 in nodes")  # it takes the baseline's very steps
-    steps, racers = STEPS if is_exact else 2 * STEPS, {name: partial(RACERS[n][name][0], lr=lr)}
+def race(n: int, racer: Racer, lr: float, seed: int, steps: int, **settings: Any) -> Point:
+    """Where it ends. A turn ends at a merge, so no fragment travels while the clock is stopped."""
     settings = {"turns": steps // (H // 2), "ranks_per_node": n, **CLIPPED, **settings}
-    workload = char_transformer(48, 1, batch_size=16, seed=seed)
-    return Race(workload, racers, 2 * n, steps, decay="cosine", **settings).run()
+    workload, racers = (
+        char_transformer(48, 1, batch_size=16, seed=seed),
+        {"": partial(racer, lr=lr)},
+    )
+    return Race(workload, racers, 2 * n, steps, decay="cosine", **settings).run().curves[""][-1]
 
 
-def final_loss(n: int, name: str, lr: float, seed: int) -> float:
-    return race(n, name, lr, seed, turns=1).curves[name][-1].loss
+def tuned(n: int, name: str, steps: int) -> float:
+    racer, first = RACERS[n][name]
+    return tune(lambda lr, seed: race(n, racer, lr, seed, steps, turns=1).loss, first)
 
 
 def run(n: int) -> list[dict[str, Any]]:
-    rates = {name: tune(partial(final_loss, n, name), lr) for name, (_, lr) in RACERS[n].items()}
-    free = [race(n, BASELINE, rates[BASELINE], seed).curves[BASELINE][-1] for seed in SEEDS[:3]]
-    computing = statistics.median(end.seconds for end in free)
-    crossing = free[0].sent * n / (2 * n - 1)  # of a rank's 2n − 1 peers, n are in the other node
-    link = Link(0, crossing / (computing * WAITING / (1 - WAITING)))
+    rates, short = (
+        {name: tuned(n, name, 2 * STEPS) for name in RACERS[n]},
+        tuned(n, BASELINE, STEPS),
+    )
+    goals = [race(n, DATA_PARALLEL, short, seed, STEPS) for seed in SEEDS]
+    alone = [race(n, partial(LOCAL, schedule=STEPS), short, seed, STEPS) for seed in SEEDS]
+    computing, free = (statistics.median(end.seconds for end in own) for own in (alone, goals))
+    crossing = goals[0].sent * n / (2 * n - 1)  # of a rank's 2n − 1 peers, n are in the other node
+    link = Link(0, crossing / (computing / (1 - WAITING) - free))
 
     rows = []
-    for seed in SEEDS:
-        goal = race(n, BASELINE, rates[BASELINE], seed, link=link).curves[BASELINE][-1]
-        bar = goal.loss + 1e-3  # ZeRO adds in another order, and rounding must not decide
-        for name, lr in rates.items():
-            end = goal
-            if name != BASELINE:
-                stop_at = bar if name == "ZeRO-2 in nodes" else goal.loss
-                end = race(n, name, lr, seed, link=link, stop_at=stop_at).curves[name][-1]
-            row = {"ranks_per_node": n, "method": name, "lr": lr, "seed": seed, "step": end.step}
-            row |= {"loss": end.loss, "goal": goal.loss, "seconds": end.seconds}
-            row |= {"sooner": goal.seconds / end.seconds if end.loss <= bar else None}
-            rows.append(row | {"bandwidth": link.bandwidth, "waits": 1 - computing / goal.seconds})
+    for seed, goal in zip(SEEDS, goals, strict=True):
+        ends = {
+            name: race(n, RACERS[n][name][0], lr, seed, 2 * STEPS, link=link, stop_at=goal.loss)
+            for name, lr in rates.items()
+        }
+        baseline = ends[BASELINE]
+        waits = 1 - computing / STEPS * baseline.step / baseline.seconds
+        for name, end in ends.items():
+            row = {"ranks_per_node": n, "method": name, "lr": rates[name], "seed": seed}
+            row |= {"step": end.step, "loss": end.loss, "goal": goal.loss, "seconds": end.seconds}
+            row |= {"sooner": baseline.seconds / end.seconds if end.loss <= goal.loss else None}
+            rows.append(row | {"bandwidth": link.bandwidth, "waits": waits})
     return rows
 
 

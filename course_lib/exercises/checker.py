@@ -108,7 +108,8 @@ def _run(fn: Callable[..., object], case: Case) -> tuple[Any, Trace]:
         result = fn(*args)
         if not compare(_marking_nan(before), _marking_nan(args)):
             raise Stop(
-                "It changed its inputs. Build new tensors: avoid in-place operations like +=."
+                "It changed its inputs. Build new tensors, or clone an input before anything that "
+                "works in place, as += and the collectives of `dist` do."
             )
         return result
 

@@ -28,6 +28,9 @@ def largest_matrix_rank(generator: Generator) -> Iterator[Case]:
             "P and Q are all-reduced, and an all-reduce sends 2(N − 1)/N times its message.": (
                 budget // each
             ),
+            "An all-reduce sends less than twice its message, since a rank keeps one chunk.": (
+                budget // (2 * each)
+            ),
             "That is an all-gather's traffic. PowerSGD's messages can be added on the way.": (
                 budget // ((N - 1) * each)
             ),
@@ -100,33 +103,26 @@ def follow_the_leader(generator: Generator) -> Iterator[Case]:
 
 def feedback_step(generator: Generator) -> Iterator[Case]:
     for N, n, k in ((2, 6, 2), (3, 8, 3)):
-        g = [(torch.randperm(n, generator=generator) - n / 2).double() for _ in range(N)]
-        e = [torch.randperm(n, generator=generator).double() / 8 + own / 2 for own in g]
-        e = [own.flip(0) + torch.arange(n) / 128 for own in e]  # no two magnitudes tie
+        # bfloat16 keeps 8 bits, so from 256 up it drops the quarters.
+        g = [(torch.randperm(n, generator=generator) * 100 - 330).double() for _ in range(N)]
+        e = [torch.randint(1, 4, (n,), generator=generator).double() / 4 for _ in range(N)]
         x = [a + b for a, b in zip(g, e, strict=True)]
-        sent = [_keep(own, _top(own, k)) for own in x]
-        mean = torch.stack(sent).mean(dim=0)
+        exact = [_keep(own, _top(own, k)) for own in x]
+        rounded = [own.bfloat16().double() for own in exact]
 
-        def outcome(left: list[Tensor], sent: list[Tensor], mean: Tensor = mean) -> dict[str, Any]:
-            residual = [a - b for a, b in zip(left, sent, strict=True)]
-            return {"mean": [mean.clone() for _ in left], "residual": residual}
+        def outcome(sent: list[Tensor], left: list[Tensor], paid: list[Tensor]) -> dict[str, Any]:
+            residual = [a - b for a, b in zip(left, paid, strict=True)]
+            return {"mean": [torch.stack(sent).mean(dim=0) for _ in sent], "residual": residual}
 
+        planted = outcome(rounded, x, exact)
         yield Case(
             f"{N} ranks, {n} numbers, and k = {k}",
             (g, e, k),
-            outcome(x, sent),
+            outcome(rounded, x, rounded),
             [
-                Mistake(outcome(g, sent), "The bug is not fixed yet. This is its symptom.", True),
-                Mistake(
-                    outcome([a + b for a, b in zip(x, e, strict=True)], sent),
-                    "The old residual is in x already, so now it is owed twice.",
-                ),
-                Mistake(
-                    outcome(x, [mean] * N),
-                    "That keeps the mean residual right, and PyTorch's PowerSGD hook does it. But "
-                    "top-k would then pick among numbers that other ranks have sent. Subtract the "
-                    "rank's own message.",
-                ),
+                Mistake(planted, "The bug is not fixed yet. This is its symptom.", True),
+                Mistake(outcome(exact, x, exact), "Nothing is lost now, but keep the bfloat16."),
+                Mistake(outcome(rounded, g, rounded), "That forgets the old residual."),
             ],
         )
 

@@ -3,7 +3,7 @@
 Fragment f of F is merged after step (f + 1)·h/F of every round. It leaves `delay` steps earlier.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -25,11 +25,11 @@ class Flight(NamedTuple):
     merged: int
 
 
-def plan_flights(h: int, fragments: int, delay: int, total_steps: int) -> Iterator[Flight]:
+def plan_flights(h: int, fragments: int, delay: int, total_steps: int) -> list[Flight]:
     """Those that `LocalSGD` would complete in `total_steps`."""
     check_timing(h, fragments, delay)
-    for number, merged in enumerate(range(h // fragments, total_steps + 1, h // fragments)):
-        yield Flight(number % fragments, merged - delay, merged)
+    merges = enumerate(range(h // fragments, total_steps + 1, h // fragments))
+    return [Flight(number % fragments, merged - delay, merged) for number, merged in merges]
 
 
 def cut_into_fragments(sizes: Sequence[int], count: int) -> list[list[int]]:

@@ -64,6 +64,11 @@ class GlobalWeights:
         if masters is not None:
             masters.round(vectors)
 
+    def differ_from_local(self) -> bool:
+        with self.local() as local:
+            pairs = [(own, local[piece]) for piece, own in self.of_piece.items()]
+            return not all(_form(a) == _form(b) and torch.equal(a, b) for a, b in pairs)
+
     @torch.no_grad()
     def take_from_local(self, pieces: Iterable[Piece]) -> None:
         with self.local() as local:

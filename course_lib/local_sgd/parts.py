@@ -39,6 +39,8 @@ def parts_for(
     ranks_per_node: int | None,
     keywords: dict[str, Any],
 ) -> Parts:
+    if not isinstance(average_state, Iterable):
+        raise TypeError(f'average_state must be names, such as ["exp_avg"], not {average_state!r}.')
     rounds = schedule, average_state, outer, start_step
     streaming = compress, name_fragments(fragments, model), delay, keep_local
     if ranks_per_node is None:
@@ -76,6 +78,11 @@ def _within_a_node(build: Any, keywords: dict[str, Any]) -> Parts:
         return build, ToOwners(stage=1), Sharded("tensor"), keywords
     if isinstance(build, partial) and isinstance(build.func, type) and not _one_of_ours(build):
         return build, ToOwners(stage=1), Sharded("tensor"), keywords  # for the rule to refuse
+    if isinstance(build, type) and "optimizer_class" in inspect.signature(build).parameters:
+        raise TypeError(
+            f"{build.__name__} needs an optimizer class of its own. Give LocalSGD "
+            f"partial({build.__name__}, optimizer_class=torch.optim.AdamW) in its place."
+        )
     recipe = recipe_of(build, keywords)
     if type(recipe.exchange) is Mean and isinstance(recipe.layout, Replicated):
         layout = Sharded("tensor", recipe.layout.bucket_bytes)

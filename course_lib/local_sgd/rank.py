@@ -49,6 +49,7 @@ class Report(NamedTuple):
     trouble: str | None
     new: list[str]  # the parameters that it has begun to train since the last sync
     shares: list[list[int]]  # in a node, how many elements of each bucket each rank owns
+    edit: str | None  # a checksum of any weights that the caller has made the global ones
 
 
 class LocalSGDRank(ExchangeState):
@@ -69,6 +70,7 @@ class LocalSGDRank(ExchangeState):
         self.anchors, self.outer = self._new_outer()
         self.agreed = list(replica.trainable)  # the parameters that all ranks are known to train
         self.trouble: str | None = None  # told to the others at the next sync
+        self.edit: str | None = None  # likewise
 
     @property
     def lr(self) -> float:
@@ -119,7 +121,7 @@ class LocalSGDRank(ExchangeState):
             tensors=[*state, *(params[index] for index in indices if self.sends_weights)],
             buffers=[b for b in replica.model.buffers() if with_buffers and b.is_floating_point()],
             present=[tensor is not None for tensor in own],
-            troubled=bool(self.trouble or self.new),
+            troubled=bool(self.trouble or self.new or self.edit),
             steps_done=self.clock.steps_done,
             world_size=replica.workers,
             device=replica.device,
@@ -170,7 +172,8 @@ class LocalSGDRank(ExchangeState):
         replica, trouble, self.trouble = self.replica, self.trouble, None
         new = [replica.names[index] for index in self.new]
         shares = [bucket.sizes for bucket in replica.buckets if replica.layout.sharded]
-        return Report(replica.overall_rank, self.clock.steps_done, trouble, new, shares)
+        edit, self.edit = self.edit, None
+        return Report(replica.overall_rank, self.clock.steps_done, trouble, new, shares, edit)
 
     def grow(self) -> None:
         self.slots = find_slots(self.replica, self.average_state)
@@ -306,6 +309,12 @@ def find_problem(reports: Sequence[Report]) -> RuntimeError | None:
                     f"{only_here[0]} was unfrozen on rank {report.rank}, but not on rank "
                     f"{theirs.rank}. {HALF_FROZEN}"
                 )
+    for report in (report for report in reports if report.edit != reports[0].edit):
+        return RuntimeError(
+            f"Ranks {reports[0].rank} and {report.rank} were given different weights at the start "
+            "of this round. Their global weights now differ, and no sync can mend that. Set the "
+            "weights alike on every rank, or before the optimizer is built, which copies rank 0's."
+        )
     if any(report.shares != reports[0].shares for report in reports):
         return RuntimeError(
             "The nodes unfroze their parameters in different orders, and so have shared them out "

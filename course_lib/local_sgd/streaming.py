@@ -153,7 +153,7 @@ class Streaming(EveryHSteps):
         if self.inner and replicas[0].broadcast_buffers:
             for node, own in group.within(replicas):
                 simulated_copy_from_rank_0([r.model.buffers() for r in own], own[0].device, node)
-        return problems[0]
+        return next(filter(None, problems), None)
 
     def send(self, replica: Replica, group: RealGroup) -> None:
         """Start to average the fragment: its outer gradient, compressed, or else its weights."""

@@ -23,6 +23,7 @@ from course_lib.local_sgd.rank import LocalSGDRank, Outer
 from course_lib.local_sgd.schedule import Schedule
 from course_lib.memory import tensors_in
 from course_lib.optimizers import Piece, Replica
+from course_lib.optimizers.agreement import checksum
 from course_lib.optimizers.checks import refuse_complex
 from course_lib.optimizers.saved import RESIDUALS, join_parts, snapshot
 
@@ -80,8 +81,12 @@ class StreamingRank(LocalSGDRank):
         return self.weights.outer is not None
 
     def begin_step(self, schedule: Schedule) -> None:
-        if self._is_together:  # the caller may have set the weights, as by loading a model
+        # The caller may have set the weights, as by loading a model. Only a plain mean would bring
+        # together ranks that were given different ones, so otherwise they must compare.
+        if self._is_together and self.weights.differ_from_local():
             self.weights.take_from_local(self.weights.of_piece)
+            if self.has_outer or self.settings.compress is not None:
+                self.edit = " ".join(map(checksum, self.weights.of_piece.values()))
         super().begin_step(schedule)
         self.merged, self._is_together = set(), False
 

@@ -115,10 +115,11 @@ def check_agree(by_rank: Sequence[Facts], headline: str) -> None:
                 )
 
 
-def _checksums(model: nn.Module, buffers: bool) -> Facts:
-    def checksum(tensor: Tensor) -> str:
-        return hashlib.sha256(as_bytes(copy(tensor).cpu()).numpy().data).hexdigest()[:12]
+def checksum(tensor: Tensor) -> str:
+    return hashlib.sha256(as_bytes(copy(tensor).cpu()).numpy().data).hexdigest()[:12]
 
+
+def _checksums(model: nn.Module, buffers: bool) -> Facts:
     named = [*model.named_parameters(), *(model.named_buffers() if buffers else ())]
     return {name: f"{_form(tensor)} with checksum {checksum(tensor)}" for name, tensor in named}
 

@@ -27,7 +27,7 @@ __all__ = [
 ]
 
 _GREY, _RED = DISTINCT[0], DISTINCT[3]
-_STEPS, _RANKS = 24, [2**n for n in range(1, 11)]
+_STEPS, _RANKS = 40, [2**n for n in range(1, 11)]
 _MEGABITS = [1, 3, 10, 30, 100, 300, 1000, 3000, 10_000]
 
 
@@ -87,9 +87,10 @@ def draw_feedback(g: Tensor, k: int, feedback: bool, position: int) -> Picture:
         for place, label in numbers.items():
             sketch.text(axes(place, 0)[0], 206, label, "middle")
     never = int(((total == 0) & (g != 0)).sum())
+    verb = "has" if never == 1 else "have"
     return sketch.picture(
         "Bars of what a rank is about to compress, and of all that it has sent.",
-        f"After step {steps}, {never} of the {len(g)} elements have never been sent",
+        f"After step {steps}, {never} of the {len(g)} elements {verb} never been sent",
         "The grey bars become the residual. A dot's distance from its bar is what is still owed."
         if feedback
         else "The grey bars are thrown away, so the same elements win at every step.",
@@ -255,6 +256,7 @@ def sooner_table(ranks_per_node: int, methods: Sequence[str] | None = None) -> P
         rows,
         f"Reaching data parallel's final loss on {2 * ranks_per_node} ranks, at "
         f"{8e-6 * found[0]['bandwidth']:.0f} Mb/s",
-        "Each has its own tuned learning rate, and up to twice data parallel's steps. "
+        "The goal is the loss at which data parallel ends a schedule of 160 steps. Each method has "
+        "a schedule of 320, with its own tuned learning rate, and stops at the goal. "
         + measured.label,
     )

@@ -93,7 +93,7 @@ def flight_explorer() -> Explorer:
 
 def draw_flights(fragments: int, delay: int, sync: int) -> Picture:
     used = min(delay, _H // fragments - 1)
-    flights = list(plan_flights(_H, fragments, used, 2 * _H))
+    flights = plan_flights(_H, fragments, used, 2 * _H)
     now, steps, link = 0.0, [], []
     for step in range(1, 2 * _H + 1):
         steps.append(Span(now, now := now + 1))

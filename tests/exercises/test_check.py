@@ -123,6 +123,7 @@ MISTAKES = {
         ("budget * N // (2 * (N - 1) * 4", "budget // (4", "are all-reduced"),
         ("budget * N // (2 * ", "budget // (", "an all-gather's traffic"),
         ("(rows + columns)", "rows", "Both travel"),
+        ("budget * N // (2 * (N - 1) * 4", "budget // (2 * 4", "less than twice"),
     ],
     "follow_the_leader": [
         ("src=leader", "src=0", "rank 0's places"),
@@ -136,7 +137,8 @@ MISTAKES = {
         ),
     ],
     "feedback_step": [
-        ("x - sent[r]", "e[r] + x - sent[r]", "owed twice"),
+        ("x - sent[r]", "g[r] - sent[r]", "forgets the old residual"),
+        (".bfloat16()", "", "keep the bfloat16"),
     ],
     "shortest_round": [
         ("(delay + 1)", "delay", "one more step"),

@@ -159,6 +159,18 @@ def test_a_nan_on_one_rank_reaches_all_and_stays_out_of_the_residuals(compress):
     assert all(own["residual"].isfinite().all() for rank in saved for own in rank.values())
 
 
+def test_ranks_whose_weights_were_set_differently_are_told_so(ranks):
+    def scenario(world):
+        world.build(net).optimize()
+        for rank, model in zip(world.ranks, world.models, strict=True):
+            torch.nn.init.constant_(model[4].bias, rank // 2)
+        with pytest.raises(RuntimeError, match="Ranks 0 and 2 were given different weights"):
+            world.train(range(9))
+
+    play_real(ranks(3), scenario, streaming(compress=TopK(), outer=None))
+    play(scenario, streaming(), "simulated", 3)
+
+
 @pytest.mark.parametrize(
     ("sizes", "count", "expected"),
     [

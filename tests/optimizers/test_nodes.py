@@ -215,6 +215,8 @@ ZERO = partial(Zero, optimizer_class=torch.optim.SGD)
             "around DataParallelOptimizer with compress=",
         ),
         (partial(torch.optim.SGD, lr=0.1), {}, "must be an optimizer class"),
+        (Zero, {}, r"Give LocalSGD partial\(Zero, optimizer_class="),
+        (ZERO, {"average_state": True}, "average_state must be names"),
         (lambda model: None, {}, "does not build one of the optimizers"),
     ],
 )
