@@ -39,7 +39,9 @@ class Trace:
     events: list[Event] = field(default_factory=list)
 
     def __eq__(self, other: object) -> bool:
-        return _by_rank(self) == _by_rank(other) if isinstance(other, Trace) else NotImplemented
+        if not isinstance(other, Trace):
+            return NotImplemented
+        return self.events_by_rank == other.events_by_rank
 
     def __enter__(self) -> Trace:
         _recording.append(self)
@@ -52,6 +54,15 @@ class Trace:
     def operations(self) -> list[str]:
         """The collectives' names, in order."""
         return [event.operation for event in self.events]
+
+    @property
+    def events_by_rank(self) -> dict[int, list[Event]]:
+        """For each recorded rank, the events that it took part in, in order."""
+        events: dict[int, list[Event]] = {}
+        for event in self.events:
+            for rank in event.sent:
+                events.setdefault(rank, []).append(event)
+        return dict(sorted(events.items()))
 
     @property
     def bytes_by_rank(self) -> list[int]:
@@ -141,14 +152,6 @@ def kept_together(operation: Generator[Any, None, T]) -> Generator[Any, None, T]
         if end is not None:
             return end.value
         yield waiting_for
-
-
-def _by_rank(trace: Trace) -> dict[int, list[Event]]:
-    events: dict[int, list[Event]] = {}
-    for event in trace.events:
-        for rank in event.sent:
-            events.setdefault(rank, []).append(event)
-    return events
 
 
 def _add_up(events: Sequence[Event]) -> dict[int, int]:

@@ -29,3 +29,11 @@ def test_merge_refuses_ranks_that_called_different_collectives():
     traces = [Trace([Event("reduce", {0: 0})]), Trace([Event("broadcast", {1: 0})])]
     with pytest.raises(ValueError, match=r"rank 1 called \['broadcast'\]"):
         Trace.merge(traces)
+
+
+def test_only_the_order_of_one_ranks_events_counts_in_a_comparison():
+    left, right = Event("all_gather", {0: 4, 1: 4}), Event("all_gather", {2: 4, 3: 4})
+    across = Event("all_reduce", {0: 4, 2: 4})
+    assert Trace([left, right, across]) == Trace([right, left, across])
+    assert Trace([left, right, across]) != Trace([left, across, right])
+    assert Trace([left, right]) != Trace([left])

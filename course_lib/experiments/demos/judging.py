@@ -92,4 +92,4 @@ def judge(
 
 def _costs(runs: Sequence[Run], trace: Trace) -> dict[str, object]:
     """The trace has only integers, to which no tolerance applies."""
-    return {"trace": trace, "bytes held": [float(run.held_bytes) for run in runs]}
+    return {"trace": trace.events_by_rank, "bytes held": [float(run.held_bytes) for run in runs]}
