@@ -25,6 +25,7 @@ from course_lib.zero import SimulatedZero, Zero
 __all__: list[str] = []
 
 _ADAMW = {"optimizer_class": torch.optim.AdamW}
+_SMALL = partial(digits_mlp, hidden=8)  # since a demo keeps every state of every step
 _DEMO = {"optimizer_class": torch.optim.Adam, "lr": 1e-2}
 _OUTER = partial(torch.optim.SGD, lr=0.7, momentum=0.5, nesterov=True)
 _GREEN, _PURPLE = "#1b7837", "#7b5cd6"
@@ -65,7 +66,7 @@ def _compressed(label: str, compress: Compressor, costs: Any, style: Style) -> M
         (SimulatedDataParallelOptimizer, DataParallelOptimizer),
         peak=0.01,
         keywords={**_ADAMW, "compress": compress},
-        demo=(digits_mlp, {**_DEMO, "compress": compress}),
+        demo=(_SMALL, {**_DEMO, "compress": compress}),
         costs=costs,
         style=style,
         plans_mixed_precision=True,
@@ -135,7 +136,7 @@ SLOW_LINK_METHODS = {
         (SimulatedLocalSGD, LocalSGD),
         peak=0.01,
         keywords=_ADAMW | _STREAMING | {"keep_local": 0.5},
-        demo=(digits_mlp, _DEMO | _STREAMING | {"schedule": 4, "keep_local": 0.5}),
+        demo=(_SMALL, _DEMO | _STREAMING | {"schedule": 4, "keep_local": 0.5}),
         costs=_streaming_costs,
         style=Style("#d95f02", "-"),
         plans_mixed_precision=True,
@@ -145,7 +146,7 @@ SLOW_LINK_METHODS = {
         (partial(_in_two_nodes, SimulatedZero), partial(_in_two_nodes, Zero)),
         peak=0.01,
         keywords=_ADAMW,
-        demo=(digits_mlp, _DEMO),
+        demo=(_SMALL, _DEMO),
         costs=_in_nodes_costs,
         style=Style(_PURPLE, "--"),
         plans_mixed_precision=True,
@@ -155,7 +156,7 @@ SLOW_LINK_METHODS = {
         (partial(_around_zero, SimulatedLocalSGD), partial(_around_zero, LocalSGD)),
         peak=0.01,
         keywords=_ADAMW | {"schedule": 8, "outer": _OUTER},
-        demo=(digits_mlp, _DEMO | {"schedule": 4, "outer": _OUTER}),
+        demo=(_SMALL, _DEMO | {"schedule": 4, "outer": _OUTER}),
         costs=_two_level_costs,
         style=Style("#d95f02", "--"),
         plans_mixed_precision=True,
