@@ -1,55 +1,20 @@
 """Lesson 08's exercises. Each is a broken program, and those that communicate get real ranks."""
 
 import heapq
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
-from html import escape
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Generator, Tensor, nn
 
-from course_lib.cluster import Cluster, DeadlockError, RankError
 from course_lib.exercises.checker import Case, Exercise, Mistake, Stop
-from course_lib.views import Picture, grid, table
+from course_lib.exercises.real_ranks import UNFIXED, Function, on_real_ranks
+from course_lib.views import grid, table
 
 __all__: list[str] = []
 
-Function = Callable[..., Any]
-
-_UNFIXED = "The bug is not fixed yet. This is its symptom."
 _SLACK = 1.03  # how much slower than the greedy deal a learner's may be
-
-
-def on_real_ranks(fn: Function, args_by_rank: Sequence[tuple], hangs: str = "") -> list[Any]:
-    """Run `fn` on new CPU ranks. `hangs` is how the diagnosis of a planted deadlock starts."""
-
-    def on_a_rank() -> Any:
-        try:
-            return fn(*args_by_rank[dist.get_rank()])
-        except Stop as stop:
-            return stop
-        except NotImplementedError as error:
-            if error.args:  # torch's, not the stub's
-                raise
-            return Stop("Write the function, and run this cell again.", None, "not attempted")
-
-    with Cluster(len(args_by_rank), "cpu", timeout=60) as cluster:
-        try:
-            results = cluster.run(on_a_rank)
-        except RankError as error:
-            # These ranks are about to end, so what became of their variables is of no interest.
-            text = re.split(r"\n\nThe ranks (?:keep|were stopped)", str(error))[0]
-            shown = Picture(f'<pre style="white-space:pre-wrap">{escape(text)}</pre>', text)
-            if hangs and isinstance(error, DeadlockError) and text.startswith(hangs):
-                raise Stop(_UNFIXED, shown, "not attempted") from None
-            raise Stop("The ranks did not finish.", shown) from None
-    for result in results:
-        if isinstance(result, Stop):
-            raise result
-    return results
 
 
 def _integers(generator: Generator, *shape: int) -> Tensor:
@@ -133,7 +98,7 @@ def seeded_replica(generator: Generator) -> Iterator[Case]:
                 torch.default_generator.manual_seed(seed + rank)
                 own.append(torch.cat([_flat(nn.Linear(3, 1)), torch.rand(2)]))  # and the buffer
         mistakes = [
-            Mistake(own, _UNFIXED, planted=True),
+            Mistake(own, UNFIXED, planted=True),
             Mistake(
                 [torch.cat([own[0][:-2], mine[-2:]]) for mine in own],
                 "The parameters agree, but the model also has a buffer.",
@@ -149,7 +114,7 @@ def own_examples(generator: Generator) -> Iterator[Case]:
             raise Stop("It must return a vector of indices.")
         shown, used = grid({"your indices": by_rank}), torch.cat(by_rank).tolist()
         if all(own.equal(by_rank[0]) for own in by_rank):
-            raise Stop(_UNFIXED, shown, "not attempted")
+            raise Stop(UNFIXED, shown, "not attempted")
         if not set(used) <= set(range(count)):
             raise Stop(f"Indices must be from 0 to {count - 1}.", shown)
         if len(set(used)) < len(used):
@@ -183,7 +148,7 @@ def mean_sgd_step(generator: Generator) -> Iterator[Case]:
             return w - 0.5 * (gradient + decay * w)
 
         mistakes = [
-            Mistake([step(total)] * n, _UNFIXED, planted=True),
+            Mistake([step(total)] * n, UNFIXED, planted=True),
             Mistake(
                 [step(total / n, 0.25 / n)] * n,
                 f"The decay is now {n}× too weak. Only the gradient was summed, so divide only it.",
@@ -206,7 +171,7 @@ def deal_documents(generator: Generator) -> Iterator[Case]:
         rows = [[f"rank {r}", len(hands[r]), f"{loads[r]:,}"] for r in range(n)]
         shown, k = table(["", "documents", "tokens"], rows), len(lengths) // n
         if hands == [list(range(r * k, (r + 1) * k)) for r in range(n)]:
-            raise Stop(_UNFIXED, shown, "not attempted")
+            raise Stop(UNFIXED, shown, "not attempted")
         budget = int(_SLACK * _greedy_load(lengths, n))
         if max(loads) > budget:
             hint = "Place the long documents first, while there is still room to even them out."

@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 
 from course_lib.exercises.checker import Budget, Case, Exercise, Mistake, Stop
 from course_lib.exercises.collectives import all_reduce_bytes
-from course_lib.exercises.debugging import on_real_ranks
+from course_lib.exercises.real_ranks import on_real_ranks
 
 __all__: list[str] = []
 
