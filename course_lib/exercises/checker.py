@@ -2,6 +2,7 @@
 
 import copy
 import dis
+import inspect
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -99,7 +100,8 @@ def grade(fn: Callable[..., object], name: str, exercise: Exercise, seed: int) -
             borrowed = _borrowed_sizes(fn) if stop.status == "failed" else ""
             return Feedback(name, stop.status, stop.message + where + borrowed, stop.evidence)
     cost = ", and within the budget" if any(case.budget for case in cases) else ""
-    return Feedback(name, "passed", f"Right in all {len(cases)} cases{cost}.")
+    message = f"Right in all {len(cases)} cases{cost}."
+    return Feedback(name, "passed", message, explanation=inspect.getdoc(exercise) or "")
 
 
 def _run(fn: Callable[..., object], case: Case) -> tuple[Any, Trace]:

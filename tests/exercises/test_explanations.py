@@ -1,0 +1,52 @@
+"""What an exercise teaches is shown when it is passed, so that the student edition has it too."""
+
+import inspect
+import re
+
+import pytest
+import torch
+
+from course_lib.exercises import EXERCISES, Feedback
+from course_lib.exercises.checker import Case, grade
+from tests.support import NOTEBOOKS, cells
+
+
+def test_every_exercise_has_an_explanation():
+    assert [name for name, exercise in EXERCISES.items() if not inspect.getdoc(exercise)] == []
+
+
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
+def test_no_folded_solution_has_prose_after_its_code(notebook):
+    for cell in cells(notebook):
+        if "solution" in cell.metadata.get("tags", []):
+            folded = re.search(r"<summary>Solution</summary>(.*?)</details>", cell.source, re.S)[1]
+            after = folded.rpartition("```")[2].strip()
+            assert not after, "The student edition would lose this. Move it to the docstring."
+
+
+def exercise(generator):
+    """A ring needs `N < 9` hops
+    & no <b>more</b>.
+
+    That is all.
+    """
+    yield Case("", (), [torch.ones(1)])
+
+
+def test_passing_shows_the_docstring_as_escaped_paragraphs():
+    feedback = grade(lambda: [torch.ones(1)], "", exercise, 0)
+    assert repr(feedback).endswith(
+        "\n\nA ring needs `N < 9` hops & no <b>more</b>.\n\nThat is all."
+    )
+    assert re.findall(r"<p .*?>(.*?)</p>", feedback._repr_html_()) == [
+        "A ring needs <code>N &lt; 9</code> hops &amp; no &lt;b&gt;more&lt;/b&gt;.",
+        "That is all.",
+    ]
+
+
+def test_nothing_is_given_away_before_passing():
+    wrong = grade(lambda: [torch.zeros(1)], "", exercise, 0)
+    assert wrong.status == "failed" and not wrong.explanation
+    for status in ("failed", "not attempted"):
+        feedback = Feedback("", status, "", explanation="A ring")
+        assert "A ring" not in repr(feedback) + feedback._repr_html_()
