@@ -30,11 +30,11 @@ def exercise(generator):
 
     That is all.
     """
-    yield Case("", (), [torch.ones(1)])
+    yield Case("", (0,), [torch.ones(1)])
 
 
 def test_passing_shows_the_docstring_as_escaped_paragraphs():
-    feedback = grade(lambda: [torch.ones(1)], "", exercise, 0)
+    feedback = grade(lambda _: [torch.ones(1)], "", exercise, 0)
     assert repr(feedback).endswith(
         "\n\nA ring needs `N < 9` hops & no <b>more</b>.\n\nThat is all."
     )
@@ -45,7 +45,7 @@ def test_passing_shows_the_docstring_as_escaped_paragraphs():
 
 
 def test_nothing_is_given_away_before_passing():
-    wrong = grade(lambda: [torch.zeros(1)], "", exercise, 0)
+    wrong = grade(lambda _: [torch.zeros(1)], "", exercise, 0)
     assert wrong.status == "failed" and not wrong.explanation
     for status in ("failed", "not attempted"):
         feedback = Feedback("", status, "", explanation="A ring")
