@@ -19,7 +19,9 @@ LAYERS = [
     ALGORITHMS[-2:],  # they build on Shampoo's blocks
     ["experiments"],
     ["views"],
-    ["exercises", "cli"],
+    ["exercises", "assignments"],
+    ["grading"],
+    ["cli"],
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 MODULES = sorted(path for path in LIBRARY.rglob("*.py") if path.parent != LIBRARY)

@@ -1,0 +1,96 @@
+"""Fill in a class's gradebook: first with what needs no running, and then file by file."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from course_lib.assignments import ASSIGNMENTS
+from course_lib.grading import assignments, choosing, marking
+from course_lib.grading.contents import Contents, Copy
+from course_lib.grading.entries import Entry
+from course_lib.grading.learners import Roll
+from course_lib.grading.notebooks import Lesson, Notebook
+from course_lib.grading.results import Gradebook, Learner, Result, Task
+from course_lib.grading.text import one_line
+
+__all__: list[str] = []
+
+
+class Classroom:
+    """Sorts out what was handed in, without running any of it.
+
+    Args:
+        labels: of the tasks to mark. By default, the lessons and each assignment that was found.
+    """
+
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        lessons: Sequence[Lesson],
+        labels: Collection[str],
+        depth: int | None,
+        seed: int,
+    ) -> None:
+        if len(entries) == 1 and entries[0].problem:
+            raise ValueError(one_line(f"{entries[0].shown} {entries[0].problem}."))
+        contents = Contents(entries, lessons)
+        roll = Roll(entries, contents.work, depth)
+        notes = [*roll.notes, *choosing.notes_on_strays(roll.strays, contents)]
+        if not roll.learners:
+            raise ValueError(one_line(" ".join(["No learner's work was found.", *notes])))
+        found = {copy.task for copies in contents.copies.values() for copy in copies}
+        tasks = [task for task in contents.tasks if task.label in labels]
+        tasks = tasks or _by_default(contents.tasks, found)
+        idle = [task for task in tasks if not labels and found and task not in found]
+        if idle:
+            notes.append(
+                f"Nobody handed in {', '.join(task.label for task in idle)}, but they count in "
+                "the total. Use --lesson to choose the lessons that do."
+            )
+        self.book = Gradebook(tasks, roll.learners, seed, notes, idle)
+        self.waiting: list[tuple[Learner, Copy]] = []
+        self.marked: dict[Copy, Result] = {}
+        for learner in roll.learners:
+            learner.notes += choosing.notes_on(learner.files(), contents)
+            for task in tasks:
+                chosen = choosing.choose(learner, task, contents, roll.strays)
+                if isinstance(chosen, Copy):
+                    self.waiting.append((learner, chosen))
+                    chosen = Result.unmarked(task, "not graded", "Grading has not got this far.")
+                learner.results[task] = chosen
+
+    def mark(self, learner: Learner, copy: Copy, limit: float) -> bool:
+        """Run a learner's code, once for all of a group. Returns whether the checks worked."""
+        if copy not in self.marked:
+            beside, task, seed = learner.beside(copy.file), copy.task, self.book.seed
+            try:
+                if isinstance(copy.content, Notebook):
+                    code = copy.content.code
+                    result = Result(marking.mark(code, beside, [*task.parts], limit, seed))
+                else:
+                    result = assignments.mark(copy.file, beside, task, limit, seed)
+            except Exception as error:  # one file must not cost the rest of the class their marks
+                reason = f"{copy.file.shown} could not be run: {type(error).__name__}: {error}"
+                learner.notes.append(reason)
+                learner.results[task] = Result.unmarked(task, "not graded", reason)
+                return False
+            self.marked[copy] = replace(result, file=copy.file.name, answers=copy.answers)
+        learner.results[copy.task] = self.marked[copy]
+        return True
+
+
+def choose_labels(
+    lessons: Sequence[Lesson], lesson_numbers: Sequence[str], assignment_numbers: Sequence[int]
+) -> list[str]:
+    known = [lesson.task.label for lesson in lessons if lesson.task.parts]
+    wanted = [number.zfill(2) for number in lesson_numbers]
+    for label in (label for label in wanted if label not in known):
+        raise ValueError(f"No lesson with exercises is {label}. They are {', '.join(known)}.")
+    for number in (number for number in assignment_numbers if number not in ASSIGNMENTS):
+        raise ValueError(f"No assignment is {number}. They are 1 to {len(ASSIGNMENTS)}.")
+    return [*wanted, *(assignments.tasks()[number].label for number in assignment_numbers)]
+
+
+def _by_default(tasks: Sequence[Task], found: Collection[Task]) -> list[Task]:
+    """Every lesson, so that the CSV's columns stay the same, unless only assignments were found."""
+    only_assignments = found and all(task.assignment for task in found)
+    return [task for task in tasks if task in found or not (task.assignment or only_assignments)]

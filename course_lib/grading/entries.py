@@ -1,0 +1,36 @@
+"""A file or a folder that was handed in. A zip counts as a folder."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+__all__: list[str] = []
+
+
+@dataclass(eq=False)
+class Entry:
+    name: str
+    shown: str  # its path in messages, which goes through any zips
+    path: Path | None = None  # where a file's bytes are
+    children: "list[Entry] | None" = None  # None for a file
+    problem: str = ""  # why it cannot be read, as the rest of a sentence that starts with its path
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix.lower()
+
+    @property
+    def is_folder(self) -> bool:
+        return self.children is not None
+
+    def leaves(self) -> "Iterator[Entry]":
+        """Every file at any depth, and every folder that could not be opened."""
+        if self.problem or not self.is_folder:
+            yield self
+        for child in self.children or ():
+            yield from child.leaves()
+
+
+def is_litter(name: str) -> bool:
+    """Left by a tool, as .ipynb_checkpoints and macOS's ._ files are, and not a learner's work."""
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "site-packages")

@@ -1,0 +1,67 @@
+"""List the files under the paths that an instructor gives, and copy a learner's out to run them."""
+
+import os
+import re
+import shutil
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path, PureWindowsPath
+
+from course_lib.grading.entries import Entry, is_litter
+from course_lib.grading.zips import unpack
+
+__all__: list[str] = []
+
+_OTHER_ARCHIVES = (".7z", ".rar", ".tar", ".tgz", ".gz", ".bz2", ".xz")
+_HELPERS = (".py", ".txt")  # their own modules and texts
+
+
+def list_paths(paths: Sequence[Path], scratch: Path, leave_out: Collection[Path]) -> list[Entry]:
+    """An entry for each path. Zips are unpacked into `scratch`."""
+    for path in (path for path in paths if not path.exists()):
+        raise ValueError(f"{path} is not a folder or a file.")
+    unique = {path.resolve(): path for path in paths if path.name != "__MACOSX"}
+    entries = [
+        _list(path, Path(os.path.abspath(path)).name, scratch, leave_out)
+        for whole, path in unique.items()
+        if whole not in leave_out
+    ]
+    for file in (file for entry in entries for file in entry.leaves()):
+        if file.suffix in _OTHER_ARCHIVES:
+            file.problem = "is an archive, and only zips are opened"
+    return entries
+
+
+def _list(path: Path, name: str, scratch: Path, leave_out: Collection[Path]) -> Entry:
+    entry = Entry(name, str(path))
+    try:
+        if path.is_dir():
+            entry.children = []
+            for child in sorted(path.iterdir()):
+                if is_litter(child.name) or Path(os.path.realpath(child)) in leave_out:
+                    continue
+                if child.is_symlink() and child.is_dir():  # it could lead in a circle
+                    problem = "is a link to a folder. To have it followed, give it as a path"
+                    entry.children.append(Entry(child.name, str(child), None, [], problem))
+                else:
+                    entry.children.append(_list(child, child.name, scratch, leave_out))
+        elif not path.is_file():
+            entry.problem = "is not an ordinary file"
+        else:
+            entry.path = path
+            if entry.suffix == ".zip":
+                unpack(entry, scratch)
+    except OSError as error:
+        entry.problem = f"cannot be read ({error.strerror})"
+    return entry
+
+
+def copy_helpers(beside: Iterable[Entry], folder: Path) -> None:
+    """Copy the modules and texts that were beside a learner's work into the folder that runs it."""
+    for file in beside:
+        # In a zip, a file may be called C:helpers.py, or have a longer name than a disk takes.
+        is_plain = PureWindowsPath(file.name).name == file.name and len(file.name) < 128
+        if file.path and file.suffix in _HELPERS and is_plain and not file.problem:
+            # Canvas calls helpers.py helpers-1.py when it is handed in again.
+            if not (first := folder / re.sub(r"-\d+(?=\.py$)", "", file.name)).exists():
+                shutil.copyfile(file.path, first)
+            shutil.copyfile(file.path, folder / file.name)
