@@ -1,13 +1,19 @@
 """Lesson 01's exercises. The expected values come from plain torch, not from the collectives."""
 
+import math
 import traceback
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
 from course_lib.collectives import chunk_size, pad
-from course_lib.exercises.checker import Budget, Case, Exercise, Mistake
+from course_lib.exercises.checker import Budget, Case, Exercise, Mistake, Stop
+from course_lib.exercises.real_ranks import Function, watch_real_ranks
+from course_lib.exercises.watching import Call
+from course_lib.experiments import compare
+from course_lib.views import table
 
 __all__: list[str] = []
 
@@ -40,6 +46,11 @@ def fewest_bytes(numel: int, world_size: int) -> int:
 
 
 def average(generator: Generator) -> Iterator[Case]:
+    """An all-reduce has a middle, in which each rank holds only its own shard of the sum. Work that
+    is done there, as the division can be, is done once for each element and not N times. Lesson 03
+    puts a whole optimizer in that place. The padding is only for the journey, so it must be cut off
+    again.
+    """
     for description, n, x in inputs(generator, (4, 8), (3, 7), (8, 50), (4, 2), (1, 3)):
         total = torch.stack(x).sum(dim=0)
         too_large = f"{n}× too large: summed, not averaged?"
@@ -65,6 +76,10 @@ def average(generator: Generator) -> Iterator[Case]:
 
 
 def global_norm(generator: Generator) -> Iterator[Case]:
+    """Norms do not add up, but their squares do. So a rank can boil its shard down to one number,
+    and the traffic does not depend on the length of the vector. Whenever you need a fact about data
+    that no rank holds whole, look for a summary that can be added.
+    """
     for description, n, x in inputs(generator, (4, 3), (3, 100), (8, 33), (1, 5)):
         norm, own = torch.cat(x).norm(), [shard.norm() for shard in x]
         yield Case(
@@ -82,13 +97,17 @@ def global_norm(generator: Generator) -> Iterator[Case]:
 
 
 def ordered_reduce_scatter(generator: Generator) -> Iterator[Case]:
+    """`real.reduce_scatter` does just this when `collectives="ordered"`. An all-to-all sends the
+    same bytes as a reduce-scatter, but leaves the adding to the owner, which can therefore choose
+    the order. The price is memory: for a moment the owner holds N chunks in place of one.
+    """
     for description, n, x in inputs(generator, (3, 6), (4, 10), (8, 200), (1, 3)):
-        table = torch.stack([pad(tensor, n) for tensor in x]).view(n, n, -1)  # from, to, element
-        total = table[0]
-        for row in table[1:]:
+        chunks = torch.stack([pad(tensor, n) for tensor in x]).view(n, n, -1)  # from, to, element
+        total = chunks[0]
+        for row in chunks[1:]:
             total = total + row
-        arrived = [table[:, r].reshape(-1) for r in range(n)]
-        sent = (n - 1) * table.shape[2] * _FLOAT
+        arrived = [chunks[:, r].reshape(-1) for r in range(n)]
+        sent = (n - 1) * chunks.shape[2] * _FLOAT
         yield Case(
             description,
             (x,),
@@ -107,7 +126,58 @@ def ordered_reduce_scatter(generator: Generator) -> Iterator[Case]:
         )
 
 
+def tree_broadcast(generator: Generator) -> Iterator[Case]:
+    """Every rank that has the tensor passes it on, so the number that have it doubles at each hop,
+    and 1,024 ranks need only 10 hops. Counting ranks from the root makes one pattern serve every
+    root. Run the same tree backwards, adding as you go, and you have a reduce. Every hop carries
+    the whole tensor, so a tree suits small messages, and a ring suits large ones.
+    """
+
+    def drive(fn: Function, x: list[Tensor], src: int) -> list[Any]:
+        results, calls = watch_real_ranks(fn, [(own, src) for own in x])
+        if compare([x[src]] * len(x), results):
+            _check_tree(calls, src, x[src].nbytes)
+        return results
+
+    drawn = inputs(generator, (3, 4), (4, 6), (7, 5))
+    for (_, n, x), src in zip(drawn, (0, 2, 5), strict=True):
+        mistakes = [
+            Mistake(x, "Every rank still has its own tensor. Return the one that arrived."),
+            Mistake([x[0]] * n, "That is rank 0's tensor. The root is `src`, which may be any."),
+        ]
+        yield Case(f"{n} ranks, from rank {src}", (x, src), [x[src]] * n, mistakes, drive=drive)
+
+
+def _check_tree(calls: list[list[Call]], src: int, size: int) -> None:
+    """Count the hops from the order of each rank's sends, which no busy machine can change."""
+    n, made = len(calls), [call for own in calls for call in own]
+    if any(call.name not in ("send", "recv", "recv_any_source") for call in made):
+        raise Stop("The values are right, but this exercise allows only sends and receives.")
+    if [call.sent for call in made if call.name == "send"] != [size] * (n - 1):
+        raise Stop(
+            f"The values are right, but the ranks must send {n - 1} messages in all, each of them "
+            "the whole tensor. No rank needs to receive it twice."
+        )
+    reached, rows = [(src, 0)], []  # each rank, and the hop in which it gets the tensor
+    for sender, since in reached:  # the list grows as the tensor spreads
+        receivers = [call.ranks[1] for call in calls[sender] if call.name == "send"]
+        for hop, receiver in enumerate(receivers, start=since + 1):
+            reached.append((receiver, hop))
+            rows.append([hop, f"rank {sender}", f"rank {receiver}"])
+    hops, fewest = max(hop for _, hop in reached), math.ceil(math.log2(n))
+    if hops > fewest:
+        raise Stop(
+            f"The values are right, but it takes {hops} hops, and {fewest} are enough. A rank "
+            "sends one message a hop, so every rank that has the tensor should keep passing it on.",
+            table(["hop", "from", "to"], sorted(rows)),
+        )
+
+
 def ring_all_gather(generator: Generator) -> Iterator[Case]:
+    """Messages travel to the right, so they come from the left. With two ranks, left and right are
+    the same rank, which is why the author's test passed. Always test distributed code on three
+    ranks or more.
+    """
     numbered = [torch.tensor([10.0 * r, 10.0 * r + 1]) for r in range(4)]
     first = "4 ranks, where rank r's shard is 10r and 10r + 1", 4, numbered
     for description, n, x in (first, *inputs(generator, (2, 3), (3, 1), (7, 20), (1, 2))):
@@ -139,5 +209,5 @@ def _empty_slot(error: KeyError) -> str:
 
 EXERCISES: dict[str, Exercise] = {
     cases.__name__: cases
-    for cases in (average, global_norm, ordered_reduce_scatter, ring_all_gather)
+    for cases in (average, global_norm, ordered_reduce_scatter, tree_broadcast, ring_all_gather)
 }

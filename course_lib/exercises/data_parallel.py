@@ -1,17 +1,27 @@
 """Lesson 02's exercises. The expected values come from plain torch on the joined data."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch import Generator
+from torch import Generator, Tensor
 
-from course_lib.exercises.checker import Budget, Case, Exercise, Mistake
+from course_lib.exercises.checker import Budget, Case, Exercise, Mistake, Stop
 from course_lib.exercises.collectives import all_reduce_bytes, fewest_bytes, inputs
+from course_lib.exercises.real_ranks import Function, check_cost, watch_real_ranks
+from course_lib.experiments import compare
+from course_lib.views import grid
 
 __all__: list[str] = []
 
+_FAR = 10_000  # from zero, compared with a spread of about 3
+
 
 def weighted_gradient(generator: Generator) -> Iterator[Case]:
+    """A mean of means is the true mean only when the groups are of one size. Sums can always be
+    added, so send sums and counts, and divide last. Language models need this at every step,
+    because their ranks have different numbers of real tokens among the padding.
+    """
     for description, n, g in inputs(generator, (4, 4), (3, 7), (8, 50), (1, 3)):
         counts = (torch.arange(n) % 3 + torch.randint(1, 4, (), generator=generator)).float()
         rows = torch.stack(g)
@@ -35,6 +45,11 @@ def weighted_gradient(generator: Generator) -> Iterator[Case]:
 
 
 def accumulated_gradient(generator: Generator) -> Iterator[Case]:
+    """A sum can be taken in any grouping, so a rank can add up its own micro-batches before
+    anything is sent. The traffic of a step then stays the same however many micro-batches it has.
+    This is what `no_sync()` is for, and it is the simplest way to do more computing for each byte
+    sent.
+    """
     for passes, (description, n, g) in enumerate(inputs(generator, (4, 4), (2, 7), (8, 50)), 2):
         micro = [[own + 2 * number for own in g] for number in range(passes)]
         mean = torch.stack(g).mean(dim=0) + passes - 1
@@ -55,6 +70,11 @@ def accumulated_gradient(generator: Generator) -> Iterator[Case]:
 
 
 def average_in_one_bucket(generator: Generator) -> Iterator[Case]:
+    """An all-reduce adds element by element, and neither knows nor cares where one tensor ends. So
+    joining tensors changes no number and hardly any bytes, and the latency is paid once in place of
+    once for each tensor. All ranks must join them in the same order, since nothing in the message
+    says what is where.
+    """
     for description, n, g in inputs(generator, (4, 8), (3, 8), (8, 50), (1, 5)):
         matrices, biases = [t[2:].view(-1, 3).clone() for t in g], [t[:2].clone() for t in g]
         matrix, bias = (torch.stack(by_rank).mean(dim=0) for by_rank in (matrices, biases))
@@ -77,8 +97,98 @@ def average_in_one_bucket(generator: Generator) -> Iterator[Case]:
         )
 
 
+def batch_statistics(generator: Generator) -> Iterator[Case]:
+    """The variance of the joined batch has two parts: the spread within each rank, and the spread
+    of the ranks' means. So a count, a mean and a spread from each rank are enough, and PyTorch's
+    `SyncBatchNorm` gathers just such a summary. Sums of x and of x² would do in exact arithmetic,
+    but far from zero the variance is then a small difference of two huge numbers, which float32
+    loses. This collective cannot hide behind computing, since the next layer needs its result, so
+    every such layer pays a latency.
+    """
+
+    def drive(fn: Function, x: list[Tensor]) -> tuple[list[Any], list[Any]]:
+        results, calls = watch_real_ranks(fn, [(own,) for own in x])
+        if not all(_is_a_pair_of_tensors(own) for own in results):
+            raise Stop("Every rank must return a tuple of two tensors: mean, variance.")
+        means, variances = (list(by_rank) for by_rank in zip(*results, strict=True))
+        if any(own.dtype != torch.float32 for own in means + variances):
+            raise Stop("The mean and the variance must be float32, as the batch is.")
+        n, right = len(x), _statistics(torch.cat(x), len(x))
+        if right["mean"][0].min() > _FAR / 2 and compare(right["mean"], means):
+            # This far from zero, float32 leaves even a careful method only a few digits.
+            if not compare(right["variance"], variances, rtol=0.01, atol=0):
+                raise Stop(
+                    "The mean is right, but the variance is lost when the numbers are near "
+                    f"{_FAR:,}. Their squares are near 10⁸, where float32 cannot tell one whole "
+                    "number from the next, so do not subtract one such square from another.",
+                    grid({"expected variance": right["variance"], "your variance": variances}),
+                )
+            variances = right["variance"]
+        if compare(right, {"mean": means, "variance": variances}):
+            most = (n - 1) * 3 * x[0].shape[1] * 8  # three float64s a feature, to every other rank
+            check_cost(calls, [most] * n, "Send a summary of the batch, and not its rows.", 1)
+        return means, variances
+
+    for counts, centre in (((2, 3, 5), 0), ((40, 2, 7, 1), 0), ((9, 30, 4), _FAR)):
+        n = len(counts)
+        x = [
+            torch.randint(1, 10, (count, 3), generator=generator).float() + 2 * r + centre
+            for r, count in enumerate(counts)
+        ]
+        right, rows = _statistics(torch.cat(x), n), sum(counts)
+        own = torch.stack([batch.mean(dim=0) for batch in x])
+        spread = torch.stack([(batch - own[r]).square().mean(dim=0) for r, batch in enumerate(x)])
+        within = torch.tensor(counts).float() @ spread / rows
+        alike = own.mean(dim=0)
+        wrong: dict[str, tuple[Any, Any]] = {
+            "Each rank has the statistics of its own batch alone.": (list(own), list(spread)),
+            "Every rank counts the same, however many rows it has. Weigh them by their rows.": (
+                [alike] * n,
+                [(spread + (own - alike).square()).mean(dim=0)] * n,
+            ),
+            "That divides by one less than the number of rows, as `var` does by default.": (
+                right["mean"],
+                [right["variance"][0] * rows / (rows - 1)] * n,
+            ),
+            "That is only the spread within each rank. The ranks' means differ too.": (
+                right["mean"],
+                [within] * n,
+            ),
+            "That is the plain mean of the ranks' statistics, but their batches differ.": (
+                [alike] * n,
+                [spread.mean(dim=0)] * n,
+            ),
+            "By default `var` divides by one less than the rows, so one row gives NaN.": (
+                right["mean"],
+                [torch.full((3,), torch.nan)] * n,
+            ),
+        }
+        yield Case(
+            f"{n} ranks with {', '.join(map(str, counts))} rows",
+            (x,),
+            right,
+            [Mistake({"mean": m, "variance": v}, hint) for hint, (m, v) in wrong.items()],
+            apart=False,  # real ranks cannot share memory
+            drive=drive,
+        )
+
+
+def _is_a_pair_of_tensors(result: Any) -> bool:
+    return isinstance(result, tuple | list) and [torch.is_tensor(t) for t in result] == [True] * 2
+
+
+def _statistics(batch: Tensor, n: int) -> dict[str, list[Tensor]]:
+    variance, mean = torch.var_mean(batch.double(), dim=0, correction=0)
+    return {"mean": [mean.float()] * n, "variance": [variance.float()] * n}
+
+
 def clipped_sgd_step(generator: Generator) -> Iterator[Case]:
-    def clip(g: torch.Tensor, limit: float) -> torch.Tensor:
+    """Clipping is not linear, so the mean of clipped gradients is not the clipped mean. Anything
+    that is not linear must come after the all-reduce. The ranks agreed with each other all along,
+    so only a comparison with one large batch could find this bug.
+    """
+
+    def clip(g: Tensor, limit: float) -> Tensor:
         return g * (limit / g.norm()).clamp(max=1)
 
     for description, n, g in inputs(generator, (4, 4), (3, 7), (8, 50)):
@@ -104,5 +214,11 @@ def clipped_sgd_step(generator: Generator) -> Iterator[Case]:
 
 EXERCISES: dict[str, Exercise] = {
     cases.__name__: cases
-    for cases in (weighted_gradient, accumulated_gradient, average_in_one_bucket, clipped_sgd_step)
+    for cases in (
+        accumulated_gradient,
+        average_in_one_bucket,
+        weighted_gradient,
+        batch_statistics,
+        clipped_sgd_step,
+    )
 }

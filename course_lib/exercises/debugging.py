@@ -22,6 +22,11 @@ def _integers(generator: Generator, *shape: int) -> Tensor:
 
 
 def log_mean_loss(generator: Generator) -> Iterator[Case]:
+    """Every rank calls the collective, and only the use of its result goes under the `if`.
+    `dist.reduce(total, dst=0)` would do too, and every rank must call that as well, since the
+    others have to send what rank 0 receives.
+    """
+
     def drive(fn: Function, losses: list[Tensor]) -> list[Any]:
         first, *others = on_real_ranks(fn, [(x,) for x in losses], "Deadlock: rank 0 waits")
         if not isinstance(first, Tensor) or any(result is not None for result in others):
@@ -40,6 +45,12 @@ def log_mean_loss(generator: Generator) -> Iterator[Case]:
 
 
 def uneven_epoch(generator: Generator) -> Iterator[Case]:
+    """When to stop now comes out of a collective, so it is the same on every rank. That is the
+    general cure for any decision that depends on a rank's own data, such as stopping early or
+    skipping a step with a NaN. A rank that has run out still sends zeros and still takes the step,
+    or its replica would fall behind.
+    """
+
     def drive(fn: Function, w: Tensor, batches: list[list[Tensor]], lr: float) -> list[Any]:
         return on_real_ranks(fn, [(w, own, lr) for own in batches], "Deadlock: rank 0 waits")
 
@@ -76,6 +87,12 @@ def _flat(model: nn.Module) -> Tensor:
 
 
 def seeded_replica(generator: Generator) -> Iterator[Case]:
+    """You can seed twice, or broadcast. Broadcasting is the safer of the two, since it also works
+    when the ranks build different weights for some other reason. It must cover the whole
+    `state_dict()`, because `parameters()` leaves out the buffers, which are the model's tensors
+    that have no gradient.
+    """
+
     def build(fn: Function, seed: int) -> tuple[Tensor, float]:
         model = fn(seed)
         if not isinstance(model, nn.Module):
@@ -108,6 +125,12 @@ def seeded_replica(generator: Generator) -> Iterator[Case]:
 
 
 def own_examples(generator: Generator) -> Iterator[Case]:
+    """The shuffle is shared, and the slice is the rank's own, so ranks avoid each other's examples
+    without a message. This is `DistributedSampler` with `drop_last=True`. Dropping the last few
+    examples gives every rank the same number of batches, and a new shuffle drops different ones in
+    each epoch.
+    """
+
     def shares(fn: Function, count: int, epoch: int, n: int) -> list[Tensor]:
         by_rank = [fn(count, epoch, rank, n) for rank in range(n)]
         if not all(isinstance(own, Tensor) and own.ndim == 1 for own in by_rank):
@@ -137,6 +160,11 @@ def own_examples(generator: Generator) -> Iterator[Case]:
 
 
 def mean_sgd_step(generator: Generator) -> Iterator[Case]:
+    """Only the gradient was summed over the ranks, so only the gradient is divided by N. Dividing
+    the learning rate would weaken the weight decay too. Take the mean straight after the
+    all-reduce, and everything that follows can be written as for one process.
+    """
+
     def drive(fn: Function, w: Tensor, g: list[Tensor], lr: float, decay: float) -> list[Any]:
         return on_real_ranks(fn, [(w, own, lr, decay) for own in g])
 
@@ -160,6 +188,12 @@ def mean_sgd_step(generator: Generator) -> Iterator[Case]:
 
 
 def deal_documents(generator: Generator) -> Iterator[Case]:
+    """A step lasts as long as its busiest rank, so it is the work that must be even, and not the
+    number of documents. Long documents go first because the short ones can then fill the gaps.
+    Ranks now hold different numbers of documents and tokens, so weight their gradients, as in
+    lesson 02.
+    """
+
     def drive(fn: Function, lengths: list[int], n: int) -> list[Tensor]:
         hands = fn(lengths, n)
         if not isinstance(hands, list) or [type(hand) for hand in hands] != [list] * n:

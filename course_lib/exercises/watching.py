@@ -1,6 +1,6 @@
 """See what a learner's function gives to torch.distributed, on a real rank."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ __all__: list[str] = []
 class Call(NamedTuple):
     ranks: list[int]  # that take part
     bytes: int  # of all the tensors in its largest argument
+    name: str  # the dispatcher's, such as "send" or "allreduce"
+    sent: int  # the bytes that this rank sends to others, by the formulas of lesson 01
 
 
 @contextmanager
@@ -30,11 +32,41 @@ def watching_calls() -> Iterator[list[Call]]:
             if op.namespace == "c10d":
                 place = next(i for i, a in enumerate(args) if isinstance(a, torch.ScriptObject))
                 ranks = dist.get_process_group_ranks(unbox_group(args[place]))
-                if op.name() in ("c10d::send", "c10d::recv_"):
+                name = op.name().removeprefix("c10d::").strip("_")
+                sizes = [_bytes(own) for own in args[:place]]
+                given = args[place - 1] if place else []  # outputs come before inputs
+                sent = _sent(name, given, args[place + 1 :], ranks)
+                if name in ("send", "recv"):
                     ranks = [dist.get_rank(), ranks[args[place + 1]]]
-                sizes = [sum(t.nbytes for t in tensors_in(own)) for own in args[:place]]
-                calls.append(Call(ranks, max(sizes, default=0)))
+                calls.append(Call(ranks, max(sizes, default=0), name, sent))
             return op(*args, **(kwargs or {}))
 
     with Watch():
         yield calls
+
+
+def _bytes(tensors: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(tensors))
+
+
+def _sent(name: str, given: Any, settings: Sequence[Any], ranks: list[int]) -> int:
+    """`given` is the call's input, and `settings` are its arguments after the process group."""
+    n, r, size = len(ranks), ranks.index(dist.get_rank()), _bytes(given)
+    to_others = size * (n - 1) // n  # every chunk but the rank's own
+    if name == "send":
+        return size
+    if name == "broadcast":
+        return size * (n - 1) if settings[0] == r else 0
+    if name in ("reduce", "gather"):
+        root = settings[1 if name == "reduce" else 0]
+        return 0 if root == r else size
+    if name == "alltoall":
+        return size - _bytes(given[r])
+    if name == "alltoall_base":
+        splits = settings[1]
+        return size - size * splits[r] // sum(splits) if any(splits) else to_others
+    if name.startswith("allreduce"):
+        return 2 * to_others
+    if name.startswith("allgather"):
+        return size * (n - 1)
+    return to_others if "scatter" in name else 0  # what is left only receives, or waits

@@ -9,6 +9,8 @@ from torch import Generator, Tensor
 from course_lib.collectives import chunk_size, pad
 from course_lib.exercises.checker import Budget, Case, Exercise, Mistake
 from course_lib.exercises.collectives import fewest_bytes, inputs
+from course_lib.exercises.real_ranks import Function, check_cost, watch_real_ranks
+from course_lib.experiments import compare
 
 __all__: list[str] = []
 
@@ -17,6 +19,10 @@ _TRAFFIC = "A reduce-scatter and an all-gather are enough. An all-reduce alone c
 
 
 def momentum_bytes(generator: Generator) -> Iterator[Case]:
+    """As N grows, stage 2 saves a factor of 3 here, against 8 for mixed-precision Adam. ZeRO pays
+    best when the optimizer's state is large. What stage 2 can never remove is the weights, so their
+    share of the bill sets its limit.
+    """
     drawn = int(torch.randint(10**6, 10**9, (), generator=generator))
     for psi, n in ((1000, 4), (11, 4), (drawn, 64)):
         k = chunk_size(psi, n)
@@ -53,6 +59,11 @@ def momentum_bytes(generator: Generator) -> Iterator[Case]:
 
 
 def reshard(generator: Generator) -> Iterator[Case]:
+    """The padding depends on the number of ranks, so it is a part of the layout and not of the
+    data. A checkpoint must therefore record the true length, or nobody can tell the padding from
+    zeros that belong to the vector. Each new shard must also be a copy, since a slice would keep
+    the whole vector in memory.
+    """
     sizes = ((4, 9), (3, 10), (8, 50), (1, 5), (4, 2))
     for (_, n, x), new_n in zip(inputs(generator, *sizes), (3, 4, 3, 4, 1), strict=True):
         whole = x[0]
@@ -74,6 +85,12 @@ def reshard(generator: Generator) -> Iterator[Case]:
 
 
 def zero2_momentum_step(generator: Generator) -> Iterator[Case]:
+    """You have put an optimizer between the two halves of an all-reduce, and that is all there is
+    to ZeRO's step. It works for any optimizer that treats each element by itself. The momentum
+    never travels, and never exists whole. The all-gather carries new weights where data parallel's
+    carried the gradient, so the traffic is the same.
+    """
+
     def two_steps(fn: Callable[..., Any], w: Any, first: Any, second: Any) -> Any:
         after_one = fn(w, first, None, _LR, _BETA)
         if not isinstance(after_one, tuple | list) or len(after_one) != 2:
@@ -120,7 +137,65 @@ def zero2_momentum_step(generator: Generator) -> Iterator[Case]:
         )
 
 
+def lars_step(generator: Generator) -> Iterator[Case]:
+    """A flat shard takes no notice of where tensors end, but a rank can work out which pieces it
+    has from the sizes alone. It gives 0 for a tensor of which it has nothing, so all ranks send a
+    message of the same shape, and one small all-reduce finishes every norm. An optimizer can thus
+    be sharded flat whenever all that it needs from a whole tensor is a sum. One that multiplies
+    whole matrices cannot, and lesson 05 is about such an optimizer.
+    """
+
+    def stepped(w: Tensor, g: Tensor, cuts: Sequence[int], power: int = 1) -> Tensor:
+        pairs = zip(w.split(list(cuts)), g.split(list(cuts)), strict=True)
+        return torch.cat([a - _LR * (a.norm() / b.norm()) ** power * b for a, b in pairs])
+
+    def drive(fn: Function, w: Tensor, g: Tensor, sizes: list[int], n: int) -> list[Any]:
+        shards = zip(_shards(w, n), _shards(g, n), strict=True)
+        results, calls = watch_real_ranks(fn, [(*own, sizes, _LR) for own in shards])
+        if compare(_shards(stepped(w, g, sizes), n), results):
+            most = (n - 1) * 2 * len(sizes) * 8  # two float64s a tensor, to every other rank
+            check_cost(calls, [most] * n, "Two numbers for each tensor are enough.", 1)
+        return results
+
+    for sizes, n in (([6, 2, 2, 1], 3), ([2, 7], 4), ([40, 300, 7, 1, 150], 3)):
+        w, g = torch.randint(1, 10, (2, sum(sizes)), generator=generator).float()
+        psi, right = len(w), stepped(w, g, sizes)
+        # A piece is what one rank has of one tensor.
+        tensor_of = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+        rank_of = torch.arange(psi) // chunk_size(psi, n)
+        pieces = (tensor_of + rank_of).unique_consecutive(return_counts=True)[1].tolist()
+        firsts = torch.stack([piece[0] for piece in tensor_of.split(pieces)])
+        added_w, added_g = (
+            torch.stack([piece.norm() for piece in whole.split(pieces)]) for whole in (w, g)
+        )
+        added = firsts.bincount(added_w) / firsts.bincount(added_g)
+        wrong = {
+            "Each rank uses the norms of its own pieces. A tensor may lie on several ranks.": (
+                stepped(w, g, pieces)
+            ),
+            "Those are the norms of the whole model. Each tensor has its own.": (
+                stepped(w, g, [psi])
+            ),
+            "That is the ratio of the squared norms: take the root.": stepped(w, g, sizes, 2),
+            "Norms do not add up. Their squares do.": w - _LR * added[tensor_of] * g,
+            "The padding has become NaN. It belongs to no tensor, and must stay zero.": (
+                torch.cat([right, torch.full((-psi % n,), torch.nan)])
+            ),
+        }
+        yield Case(
+            f"tensors of {sizes} elements, on {n} ranks",
+            (w, g, sizes, n),
+            _shards(right, n),
+            [Mistake(_shards(result, n), hint) for hint, result in wrong.items()],
+            drive=drive,
+        )
+
+
 def sharded_adam_step(generator: Generator) -> Iterator[Case]:
+    """`len(total)` is k, the length of a shard, where N belongs. Scaling every gradient by c scales
+    `m` by c and `v` by c², and that cancels when Adam divides `m` by the root of `v`. So Adam hides
+    a wrong scale, which is why we compare the optimizer's state and not only the weights.
+    """
     for description, n, g in inputs(generator, (4, 8), (3, 7), (8, 50), (1, 3)):
         start = torch.randint(1, 10, g[0].shape, generator=generator).float()
         k = chunk_size(len(start), n)
@@ -167,5 +242,5 @@ def _optimize(
 
 EXERCISES: dict[str, Exercise] = {
     cases.__name__: cases
-    for cases in (momentum_bytes, reshard, zero2_momentum_step, sharded_adam_step)
+    for cases in (zero2_momentum_step, momentum_bytes, reshard, lars_step, sharded_adam_step)
 }

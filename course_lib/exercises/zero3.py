@@ -17,6 +17,11 @@ __all__: list[str] = []
 
 
 def ranks_needed(generator: Generator) -> Iterator[Case]:
+    """The whole units do not shrink with N. So the largest unit sets a floor that no number of
+    ranks can lower, and a model of one unit gains nothing from stage 3. Each unit of prefetching
+    raises that floor, so it buys time with memory.
+    """
+
     def fewest(each: int, psi: int, room: int) -> int:
         return -(-each * psi // room)
 
@@ -52,6 +57,10 @@ def ranks_needed(generator: Generator) -> Iterator[Case]:
 
 
 def twice_used_gradient(generator: Generator) -> Iterator[Case]:
+    """A weight's gradient is not finished until backward has passed all of its uses. That is why a
+    tied weight belongs to a unit that encloses them all. It is then gathered once, and the
+    gradients of its uses are added on the rank before anything is sent.
+    """
     for description, n, x in inputs(generator, (4, 2), (3, 3), (8, 12), (2, 4)):
         d = len(x[0])
         W = torch.randint(-3, 4, (d, d), generator=generator).float()
@@ -82,6 +91,13 @@ def twice_used_gradient(generator: Generator) -> Iterator[Case]:
 
 
 def evaluate_sharded(generator: Generator) -> Iterator[Case]:
+    """The batches no longer divided evenly, so one rank stopped gathering while another went on.
+    The usual cure is to agree on the largest number of batches, with an all-reduce, and have the
+    ranks that run out compute on a dummy batch. A neater one here is to swap the loops, so that the
+    number of gathers does not depend on the data at all. The same bug appears in generation, when
+    one rank's text ends before another's.
+    """
+
     def drive(fn: Callable[..., Any], shards: Any, batches: Sequence[Any]) -> list[Any]:
         def on_a_rank(own: list[Tensor], own_batches: list[Tensor]) -> Any:
             with Allocations() as made:
