@@ -468,3 +468,8 @@ def test_misuse_is_explained():
         check(lambda x: x)
     with pytest.raises(TypeError, match="the function itself"):
         check([torch.ones(1)])
+
+
+def test_an_empty_input_is_not_taken_for_a_changed_one():
+    case = Case("", (torch.empty(0),), [torch.zeros(())])
+    assert grade(lambda x: [x.sum()], "", lambda _: [case], 0)

@@ -1,0 +1,71 @@
+"""What an exercise is made of: cases, with their known mistakes and their budgets."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from course_lib.exercises.feedback import Status
+from course_lib.views import Picture
+
+__all__: list[str] = []
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """A known way to go wrong, recognized by the result that it gives."""
+
+    gives: Any
+    hint: str
+    planted: bool = False  # a bug hunt's own bug: the learner has not started yet
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a right answer may send."""
+
+    most: int  # bytes, from the busiest rank
+    hint: str
+    # Bytes from all ranks together. No method can do the job with fewer, so it must have peeked.
+    least: int = 1
+    only: Sequence[str] = ()  # the collectives allowed; by default, any
+    calls: int | None = None  # the most collectives allowed
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call of the learner's function.
+
+    `expected` is a number, a list by rank, or a dict that names the lists in a returned tuple.
+    """
+
+    description: str
+    args: tuple[Any, ...]
+    expected: Any
+    mistakes: Sequence[Mistake] = ()
+    budget: Budget | None = None
+    sharded: Sequence[str] = ()  # results that may keep no more memory alive than their own size
+    apart: bool = True  # no two ranks' results may share memory
+    identical: str = ""  # if set, the bits must match too, and this is the hint
+    # By an exception's type: a hint, or a function from the exception to a hint.
+    crashes: Mapping[type, str | Callable[[Any], str]] = field(default_factory=dict)
+    drive: Callable[..., Any] | None = None  # drive(fn, *args), in place of fn(*args)
+    # Whether entry r of each list of tensors is rank r's, which no other rank may read unsent.
+    private: bool = True
+
+
+Exercise = Callable[[torch.Generator], Iterable[Case]]
+
+
+class Stop(Exception):
+    """Grading ends at the first thing that is wrong."""
+
+    def __init__(
+        self, message: str, evidence: Picture | None = None, status: Status = "failed"
+    ) -> None:
+        self.message, self.evidence, self.status = message, evidence, status
+
+
+def by_name(result: Any) -> dict[str, Any]:
+    return result if isinstance(result, dict) else {"": result}
