@@ -84,6 +84,7 @@ lint: $(READY) ## Run ruff on everything, and mypy on the source
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
+	$(PY) -m mypy assignments  # apart, since the starters have the names of their solutions
 
 notebooks: $(READY) ## Run the notebooks, and store their new outputs
 	$(ON_CPU) $(PY) tools/refresh_notebooks.py $(or $(ARGS),notebooks/*.ipynb)

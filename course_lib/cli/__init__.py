@@ -1,4 +1,4 @@
-"""The command line: `python -m course_lib lab | demo | plan | doctor | grade`."""
+"""The command line: `python -m course_lib COMMAND`."""
 
 import argparse
 import io
@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from course_lib.cli import demo, doctor, grade, lab, plan
+from course_lib.cli import assignments, check, demo, doctor, grade, lab, plan
 from course_lib.cluster import ClusterError
 
 __all__ = ["main"]
@@ -18,7 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="python -m course_lib", description="Rank by Rank")
     commands = parser.add_subparsers(dest="command", required=True)
-    modules = {"lab": lab, "demo": demo, "plan": plan, "doctor": doctor, "grade": grade}
+    modules = {"lab": lab, "demo": demo, "plan": plan, "doctor": doctor}
+    modules |= {"assignments": assignments, "check": check, "grade": grade}
     for name, module in modules.items():
         summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

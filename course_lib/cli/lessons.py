@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,23 +22,33 @@ def find_lessons() -> list[Path]:
 
 def copy_lessons(folder: Path, solutions: bool = True) -> Path:
     """Copy in the lessons that `folder` lacks, and leave everything else alone."""
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file, but the lessons need a folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    kept = []
-    for lesson in find_lessons():
-        if (target := folder / lesson.name).exists() or target.is_symlink():
-            kept.append(target)
-            continue
-        # Through a draft: half a lesson would pass for a learner's work, and never be replaced.
-        draft = folder / f".{lesson.name}.draft"
-        draft.write_bytes(lesson.read_bytes() if solutions else _without_solutions(lesson))
-        draft.rename(target)
+    kept = copy_missing(
+        find_lessons(), folder, Path.read_bytes if solutions else _without_solutions
+    )
     if kept:
         print(f"Kept {len(kept)} of the lessons in {folder} as they were.")
     if not solutions and (solved := [path.name for path in kept if _has_solutions(path)]):
         print(f"These still have their solutions: {', '.join(solved)}.")
     return folder.resolve()
+
+
+def copy_missing(
+    files: Iterable[Path], folder: Path, read: Callable[[Path], bytes] = Path.read_bytes
+) -> list[Path]:
+    """Copy in the files that `folder` lacks. Returns those that it already had."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file, but the copies need a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    kept = []
+    for file in files:
+        if (target := folder / file.name).exists() or target.is_symlink():
+            kept.append(target)
+            continue
+        # Through a draft: half a file would pass for a learner's work, and never be replaced.
+        draft = folder / f".{file.name}.draft"
+        draft.write_bytes(read(file))
+        draft.rename(target)
+    return kept
 
 
 def exercises_in(lesson: Path) -> list[str]:

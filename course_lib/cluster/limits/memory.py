@@ -1,6 +1,7 @@
 """One rank's limit on the bytes of tensors that it holds, as a GPU's memory would set one."""
 
 import gc
+import time
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -29,6 +30,14 @@ class MemoryLimit(DispatchMode):
         for tensor in _alive(Tensor):  # such as the variables of earlier cells
             self._note(_storages_of([tensor, tensor.grad if tensor.is_leaf else None]))
 
+    @property
+    def held(self) -> int:
+        """The bytes that the rank holds, once it has let go of all garbage."""
+        time.sleep(0.02)  # gloo's thread drops a call's tensors a moment after wait() has returned
+        gc.collect()
+        self._recount()
+        return self._held
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(not issubclass(kind, nn.Parameter) and kind is not Tensor for kind in types):
             return NotImplemented  # a wrapper such as DTensor: we will see the operations inside it
@@ -37,7 +46,7 @@ class MemoryLimit(DispatchMode):
         storages = list(_storages_of((result, args, kwargs)))
         if (asked := self._note(storages)) > 0 and self._held > self.bytes:
             self._recount()
-            if self._held > self.bytes:
+            if self._held > self.bytes and self.held > self.bytes:  # the second is slow
                 del result, storages
                 raise torch.OutOfMemoryError(self._explain(asked))
         return result
@@ -59,8 +68,7 @@ class MemoryLimit(DispatchMode):
         self._held -= size
 
     def _recount(self) -> None:
-        """Before giving up, let go of garbage, and notice any storage that has been shrunk."""
-        gc.collect()
+        """Notice any storage that has been shrunk, which is not an operation."""
         alive = (reference() for reference, _ in list(self._storages.values()))
         self._note(storage for storage in alive if storage is not None)
         self._held = sum(size for _, size in list(self._storages.values()))

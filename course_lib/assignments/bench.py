@@ -1,0 +1,129 @@
+"""Run a learner's file on real ranks, and turn whatever goes wrong there into feedback.
+
+The file is only ever imported on the ranks, so it cannot hang or end the process that marks it.
+"""
+
+import faulthandler
+import importlib.util
+import re
+import sys
+import textwrap
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from course_lib.cluster import Cluster, DeadlockError, MismatchError, RankError
+from course_lib.collectives.cost import Link
+
+__all__: list[str] = []
+
+Result = TypeVar("Result")
+
+NOT_WRITTEN = "It reached a part that is not written yet"
+
+
+class Fault(Exception):
+    """What is wrong with the learner's work, in words for the learner."""
+
+
+class Bench(ExitStack):
+    """One learner's file, and the clusters that it runs on. They end with the `with` block."""
+
+    def __init__(self, path: Path, seed: int, limit: float) -> None:
+        super().__init__()
+        self.path, self.seed, self.limit = path.resolve(), seed, limit
+        self.kept: dict[str, Any] = {}  # results that several stages share
+        self._scratch = self.enter_context(TemporaryDirectory())
+        self._clusters: dict[int, Cluster] = {}
+        self.start_stage()
+
+    def start_stage(self) -> None:
+        self._seconds_left = self.limit
+
+    @property
+    def has_time(self) -> bool:
+        return self._seconds_left > 0
+
+    def new_folder(self) -> Path:
+        return Path(mkdtemp(dir=self._scratch))
+
+    def run(
+        self, N: int, job: Callable[..., Result], *args: Any, link: Link | None = None
+    ) -> list[Result]:
+        """Call `job(module, *args)` on N ranks, each with a fresh import of the learner's file."""
+        if N not in self._clusters:
+            cluster = Cluster(N, "cpu", timeout=max(300, 2 * self.limit))
+            self._clusters[N] = self.enter_context(cluster)
+        self._clusters[N].link = link
+        notes, started, seconds = self.new_folder(), time.monotonic(), max(self._seconds_left, 1)
+        try:
+            return self._clusters[N].run(
+                _on_a_rank, self.path, self.seed, notes, seconds, job, args
+            )
+        except RankError as error:
+            raise Fault(self._explain(error, notes)) from None
+        finally:
+            self._seconds_left -= time.monotonic() - started
+
+    def _explain(self, error: RankError, notes: Path) -> str:
+        if not isinstance(error, DeadlockError | MismatchError):
+            if (raised := notes / f"raised-{error.rank}").exists():
+                return raised.read_text(encoding="utf-8")
+            stacks = [path.read_text(errors="replace") for path in sorted(notes.glob("stack-*"))]
+            if any(stacks):
+                line = re.compile(r'File ".*' + re.escape(self.path.name) + r'", (line .*)')
+                places = [
+                    f"  rank {rank}: {found[1]}"
+                    for rank, stack in enumerate(stacks)
+                    if (found := line.search(stack))
+                ]
+                headline = (
+                    f"It was still running after {self.limit:g} seconds. Is there an endless "
+                    "loop? On a very slow machine, raise --timeout."
+                )
+                return "\n".join([headline, *places])
+        # What became of the ranks' variables matters only in a notebook.
+        diagnosis = re.split(r"\n\nThe ranks (?:keep|were stopped)", str(error))[0]
+        headline, _, rest = diagnosis.partition("\n")
+        return f"{headline}\n{textwrap.indent(rest, '  ')}"
+
+
+def _on_a_rank(
+    path: Path, seed: int, notes: Path, seconds: float, job: Callable[..., Any], args: tuple
+) -> Any:
+    rank = dist.get_rank()
+    with (notes / f"stack-{rank}").open("w") as stack:
+        faulthandler.dump_traceback_later(seconds, file=stack, exit=True)
+        try:
+            torch.manual_seed(seed + rank)
+            spec = importlib.util.spec_from_file_location("submission", path)
+            assert spec and spec.loader
+            sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+            # Compiled from the source: Python's cache misses an edit that is made within a second.
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+            return job(module, *args)
+        except (Exception, SystemExit) as error:
+            text = _describe(error, path, rank)
+            (notes / f"raised-{rank}").write_text(text, "utf-8", "backslashreplace")
+            raise
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+
+def _describe(error: BaseException, path: Path, rank: int) -> str:
+    """The error, and the lines of the learner's own file that led to it."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+    places = [f"  line {frame.lineno}, in {frame.name}: {frame.line}" for frame in frames[-8:]]
+    if isinstance(error, NotImplementedError) and not error.args and frames:
+        return f"{NOT_WRITTEN}: {frames[-1].name}, on line {frames[-1].lineno}."
+    headline = f"Rank {rank} raised {type(error).__name__}: {error}"
+    if isinstance(error, Fault | torch.OutOfMemoryError):
+        headline = str(error)
+    return "\n".join([headline, *getattr(error, "__notes__", ()), *places])

@@ -1,0 +1,79 @@
+"""Check an assignment's stages, one after another."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from course_lib.assignments import data_parallel, muon, speedrun, zero
+from course_lib.assignments.assignment import Stage
+from course_lib.assignments.bench import NOT_WRITTEN, Bench, Fault
+from course_lib.assignments.report import Report, StageResult
+from course_lib.assignments.submission import broken_rule, read_submission
+from course_lib.threads import one_thread
+
+__all__ = ["ASSIGNMENTS", "check_assignment"]
+
+ASSIGNMENTS = {m.ASSIGNMENT.number: m.ASSIGNMENT for m in (data_parallel, zero, muon, speedrun)}
+
+
+@one_thread()
+def check_assignment(
+    path: str | Path,
+    seed: int = 0,
+    limit: float = 120,
+    *,
+    stages: Collection[int] = (),
+    on_result: Callable[[int, StageResult], None] | None = None,
+) -> Report:
+    """Mark a learner's file. Whatever is wrong with their code becomes feedback, and never raises.
+
+    Args:
+        seed: for the models and the data.
+        limit: the seconds for which a stage may run. It is there to end an endless loop.
+        stages: their numbers, from 1. By default, all of them.
+        on_result: called with each stage's number and result, as soon as that is known.
+    """
+    path = Path(path)
+    if not (submission := read_submission(path)):
+        raise ValueError(
+            f"{path} is not an assignment, since it has no line such as `ASSIGNMENT = 1`. Put the "
+            "starter's line back."
+        )
+    by_number = dict(enumerate(ASSIGNMENTS[submission.number].stages, start=1))
+    for number in set(stages) - by_number.keys():
+        raise ValueError(
+            f"This assignment has stages 1 to {len(by_number)}, and no stage {number}."
+        )
+    problem, results = broken_rule(path), []
+    with Bench(path, seed, limit) as bench:
+        for number in sorted(set(stages) or by_number):
+            stage = by_number[number]
+            if problem:
+                results.append(StageResult(stage.name, "failed", stage.points, problem))
+            else:
+                results.append(_check_stage(stage, bench))
+            if on_result:
+                on_result(number, results[-1])
+        return Report(results, bench.kept.get("score"), bench.kept.get("clock"))
+
+
+def _check_stage(stage: Stage, bench: Bench) -> StageResult:
+    bench.start_stage()
+    for N in stage.ranks:
+        try:
+            measured = stage.check(bench, N)
+        except Fault as fault:
+            if str(fault).startswith(NOT_WRITTEN):
+                return StageResult(stage.name, "not attempted", stage.points, str(fault))
+            where = f"On {N} ranks:"
+            if stage.also_on_two and bench.has_time and _passes_on_two(stage, bench):
+                where = f"It passes on two ranks, which hide many mistakes, but not on {N}:"
+            return StageResult(stage.name, "failed", stage.points, f"{where}\n{fault}")
+    return StageResult(stage.name, "passed", stage.points, measured)
+
+
+def _passes_on_two(stage: Stage, bench: Bench) -> bool:
+    try:
+        stage.check(bench, 2)
+    except Fault:
+        return False
+    return True

@@ -1,0 +1,31 @@
+"""Check your work on an assignment, stage by stage, on real ranks."""
+
+import argparse
+from pathlib import Path
+
+from course_lib.assignments import StageResult, check_assignment
+from course_lib.cli.arguments import positive
+
+__all__: list[str] = []
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    option = parser.add_argument
+    option("file", type=Path, help="your copy of an assignment's starter file")
+    option("--stage", type=positive, action="append", metavar="N", help="may repeat; default: all")
+    option("--seed", type=int, default=0, help="for the models and the data; default: 0")
+    option("--timeout", type=positive, default=120, help="seconds a stage; default: %(default)s")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Returns 1 unless every stage that was checked has passed."""
+
+    def show(number: int, result: StageResult) -> None:
+        print(f"Stage {number}, {result}\n", flush=True)
+
+    stages = args.stage or ()
+    report = check_assignment(args.file, args.seed, args.timeout, stages=stages, on_result=show)
+    print(f"{report.points} of {report.out_of} points, with seed {args.seed}.")
+    if report and not stages:
+        print("Grading uses another seed, so try a few. The written questions have the other 20.")
+    return 0 if report else 1
