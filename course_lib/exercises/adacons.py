@@ -1,17 +1,24 @@
 """Lesson 07's exercises."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
 from course_lib.exercises.checker import Budget, Case, Exercise, Mistake
 from course_lib.exercises.collectives import all_reduce_bytes, inputs
+from course_lib.exercises.real_ranks import check_cost, watch_real_ranks
+from course_lib.experiments import compare
 
 __all__: list[str] = []
 
 
 def mean_of_normalized(generator: Generator) -> Iterator[Case]:
+    """A rank knows its own norm without asking, so this costs exactly what the plain mean costs.
+    Yet no rank can now move the result by more than 1/N, however long its gradient is. Keep this
+    method in mind, because section 6 uses it as the baseline that AdaCons has to beat.
+    """
     for description, n, g in inputs(generator, (4, 4), (3, 7), (8, 50)):
         rows = torch.stack(g)
         right, mean = (rows / rows.norm(dim=1, keepdim=True)).mean(dim=0), rows.mean(dim=0)
@@ -28,6 +35,10 @@ def mean_of_normalized(generator: Generator) -> Iterator[Case]:
 
 
 def raw_from_shards(generator: Generator) -> Iterator[Case]:
+    """Dot products and squared norms are sums over elements, so the shards' parts of them add up.
+    Norms and ratios are not, so the root and the division must wait until after the all-reduce. The
+    message has 2N numbers however large the model is, which makes the alphas almost free.
+    """
     for description, n, g in inputs(generator, (4, 8), (3, 30), (8, 80)):
         rows = torch.stack(g).double()
         shards = [shard.clone() for shard in rows.chunk(n, dim=1)]
@@ -53,7 +64,63 @@ def raw_from_shards(generator: Generator) -> Iterator[Case]:
         )
 
 
+def _median(rows: Tensor, iterations: int, power: int = 1, normalized: bool = True) -> Tensor:
+    """Weiszfeld's iteration in one process, on the gradients themselves."""
+    z = rows.mean(dim=0)
+    for _ in range(iterations):
+        weights = (rows - z).norm(dim=1) ** -power
+        z = weights @ rows / (weights.sum() if normalized else 1)
+    return z
+
+
+def geometric_median(generator: Generator) -> Iterator[Case]:
+    """Every estimate is a weighted sum of the N gradients, so the N × N matrix of their dot
+    products holds all that the iteration needs, and any number of iterations costs no further
+    message. AdaCons's raw values follow from the same matrix. But the median gives less say to a
+    gradient that is far from the others, where AdaCons gives more to one that is long enough to
+    dominate the mean.
+    """
+
+    def drive(fn: Callable[..., Any], g: list[Tensor], iterations: int) -> list[Any]:
+        N = len(g)
+        results, calls = watch_real_ranks(fn, [(own, iterations) for own in g])
+        if compare([_median(torch.stack(g), iterations)] * N, results):
+            budget = 2 * (N - 1) * g[0].nbytes // N + N**3 * g[0].element_size()
+            hint = "A gradient may travel only as far as in one all-reduce, so nobody can gather."
+            check_cost(calls, [budget] * N, hint, most_calls=3)
+        return results
+
+    sizes = inputs(generator, (3, 6), (4, 200))
+    for iterations, (description, n, g) in zip((3, 8), sizes, strict=True):
+        rows = torch.stack(g).double()
+        rows[-1] *= -3
+        by_shard = torch.cat([_median(shard, iterations) for shard in rows.chunk(n, dim=1)])
+        wrong = {
+            "That is the mean, which is only where the iteration starts.": rows.mean(dim=0),
+            "That is one iteration too few.": _median(rows, iterations - 1),
+            "The weights come from the distances, and not from their squares.": (
+                _median(rows, iterations, power=2)
+            ),
+            "Divide the weights by their sum.": _median(rows, iterations, normalized=False),
+            "Each rank measured distances in its own shard alone. They need all the elements.": (
+                by_shard
+            ),
+        }
+        yield Case(
+            f"{description}, {iterations} iterations",
+            ([row.clone() for row in rows], iterations),
+            [_median(rows, iterations)] * n,
+            [Mistake([gives] * n, hint) for hint, gives in wrong.items()],
+            drive=drive,
+        )
+
+
 def hand_back(generator: Generator) -> Iterator[Case]:
+    """`order` says which rank is in each place, and we need the inverse permutation, which says in
+    which place each rank is. The two are equal only when the permutation does nothing but swap
+    pairs. With two ranks every order is like that, but with three only 4 of the 6 are, with four 10
+    of 24, and with eight 764 of 40,320. So test on three ranks or more.
+    """
     drawn = torch.randperm(8, generator=generator).tolist()
     for values in ([5, 2], [2, 5], [3, 1, 2], [1, 4, 2, 3], drawn):
         raw = torch.tensor(values).float()
@@ -71,5 +138,6 @@ def hand_back(generator: Generator) -> Iterator[Case]:
 
 
 EXERCISES: dict[str, Exercise] = {
-    cases.__name__: cases for cases in (mean_of_normalized, raw_from_shards, hand_back)
+    cases.__name__: cases
+    for cases in (mean_of_normalized, raw_from_shards, geometric_median, hand_back)
 }

@@ -1,18 +1,25 @@
 """Lesson 09's exercises."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
-from torch import Generator
+from torch import Generator, Tensor
 
-from course_lib.exercises.checker import Budget, Case, Exercise, Mistake
+from course_lib.exercises.checker import Budget, Case, Exercise, Mistake, Stop
 from course_lib.exercises.collectives import all_reduce_bytes, fewest_bytes, inputs
+from course_lib.exercises.real_ranks import check_cost, watch_real_ranks
+from course_lib.experiments import compare
 
 __all__: list[str] = []
 
 
 def fewest_ranks(generator: Generator) -> Iterator[Case]:
+    """More ranks shrink only the gradients and the state. The weights stay whole, so as they come
+    near to filling the GPU, the number of ranks that you need grows without bound. On 80 GB that
+    wall is at 20 billion parameters, and lesson 10 gets past it by sharding the weights too.
+    """
     drawn = int(torch.randint(10**10, 19 * 10**9, (), generator=generator))
     for psi, memory in (
         (10, 57),
@@ -37,6 +44,11 @@ def fewest_ranks(generator: Generator) -> Iterator[Case]:
 
 
 def smallest_h(generator: Generator) -> Iterator[Case]:
+    """The number of ranks hardly matters here, since a rank sends between one and two times the
+    model however many there are. What sets `h` is the time to send the model, divided by the time
+    of a step. A larger model lengthens both alike, so it is the link and the tokens in a step that
+    decide.
+    """
     drawn = int(torch.randint(10**8, 10**9, (), generator=generator))
     for psi, n, bandwidth, step in ((1000, 4, 1000, 7.0), (drawn, 16, 1.25e9, 0.3), (8, 2, 1e9, 1)):
 
@@ -57,6 +69,10 @@ def smallest_h(generator: Generator) -> Iterator[Case]:
 
 
 def half_precision_mean(generator: Generator) -> Iterator[Case]:
+    """The sum overflowed inside the all-reduce, although the mean would have fitted, so the cure is
+    to divide first. The price is that tiny gradients now round to zero sooner. Lesson 11 introduces
+    bfloat16, a 16-bit format that has neither problem, but keeps fewer digits.
+    """
     for description, n, x in inputs(generator, (4, 4), (8, 48), (2, 6)):
         g = [4096 * own.mul(3).round().clamp(-9, 9) for own in x]  # all exact in float16
         g[0][0] = g[1][0] = 36864
@@ -82,6 +98,55 @@ def half_precision_mean(generator: Generator) -> Iterator[Case]:
         )
 
 
+def one_bit_vote(generator: Generator) -> Iterator[Case]:
+    """Packed bits cannot be added on the way, since a sum of votes no longer fits in a bit. But an
+    owner can unpack its shard of every rank's votes, count them, and pack the outcome, which is one
+    bit again. So a rank sends a thirty-second of what a float32 all-reduce sends, on any number of
+    ranks. Lesson 13 sends rounded gradients in the same way.
+    """
+
+    def drive(fn: Callable[..., Any], g: list[Tensor], right: list[Tensor]) -> list[Any]:
+        N, psi = len(g), len(g[0])
+        results, calls = watch_real_ranks(fn, [(own,) for own in g])
+        results = [own.float() if isinstance(own, Tensor) else own for own in results]
+        if isinstance(results[0], Tensor) and results[0].numel() > psi:
+            raise Stop(f"It returned {results[0].numel()} numbers for {psi}. Cut off the padding.")
+        if compare(right, results):
+            hint = (
+                "A bool or an int8 takes a whole byte, so pack eight votes into each."
+                if sum(call.sent for call in calls[0]) >= psi * (N - 1) // N
+                else "Gathering everyone's votes costs more with every rank. Let each rank count "
+                "the votes for one shard."
+            )
+            check_cost(calls, [2 * (N - 1) * math.ceil(psi / (8 * N))] * N, hint)
+        return results
+
+    for N, psi in ((3, 20), (4, 203)):
+        rows = torch.randint(-4, 6, (N, psi), generator=generator).float()
+        # Whatever was drawn, a large gradient is outvoted here, and a zero decides a vote.
+        rows[:, :2] = 1
+        rows[0, 0], rows[: N - 1, 1] = -9, 0
+        ups = (rows > 0).sum(dim=0)
+
+        def signs(up: Tensor, N: int = N) -> list[Tensor]:
+            return [torch.where(own, 1.0, -1.0) for own in up.expand(N, -1)]
+
+        right = signs(2 * ups > N)
+        wrong = {
+            "A weight that lost the vote gets −1, and not 0.": [own.clamp(min=0) for own in right],
+            "A gradient of exactly zero votes down.": signs(2 * (rows >= 0).sum(dim=0) > N),
+            "A tie goes down: up needs more than half of the votes.": signs(2 * ups >= N),
+            "Each rank followed its own vote alone.": signs(rows > 0),
+        }
+        yield Case(
+            f"{N} ranks, {psi} elements on each",
+            ([row.clone() for row in rows], right),
+            right,
+            [Mistake(gives, hint) for hint, gives in wrong.items()],
+            drive=drive,
+        )
+
+
 EXERCISES: dict[str, Exercise] = {
-    cases.__name__: cases for cases in (fewest_ranks, smallest_h, half_precision_mean)
+    cases.__name__: cases for cases in (fewest_ranks, smallest_h, half_precision_mean, one_bit_vote)
 }

@@ -7,13 +7,18 @@ import torch
 from torch import Generator, Tensor
 
 from course_lib.exercises.checker import Case, Exercise, Mistake, Stop
-from course_lib.exercises.debugging import on_real_ranks
+from course_lib.exercises.real_ranks import check_cost, on_real_ranks, watch_real_ranks
 from course_lib.exercises.watching import watching_calls
+from course_lib.experiments import compare
 
 __all__: list[str] = []
 
 
 def largest_matrix_rank(generator: Generator) -> Iterator[Case]:
+    """PowerSGD's message grows with the matrix's sides, and the gradient with its area. So the
+    larger the layers, the more it saves. The number of ranks changes the answer by at most a factor
+    of two, because both messages can be added on the way.
+    """
     drawn = int(torch.randint(300, 900, (), generator=generator))
     for rows, columns, N, budget in (
         (100, 28, 2, 5_000),
@@ -55,6 +60,12 @@ def _top(x: Tensor, k: int) -> Tensor:
 
 
 def follow_the_leader(generator: Generator) -> Iterator[Case]:
+    """Once all ranks use the same places, their values can be added on the way, and the traffic no
+    longer grows with N. The price is that the leader's places are a worse choice for the other
+    ranks than their own would be. If the ranks take turns to lead, each gets to clear its largest
+    debts once in N steps.
+    """
+
     def drive(fn: Callable[..., Any], x: list[Tensor], k: int, leader: int) -> Any:
         def on_a_rank(own: Tensor) -> Any:
             with watching_calls() as calls:
@@ -101,7 +112,65 @@ def follow_the_leader(generator: Generator) -> Iterator[Case]:
         )
 
 
+def _rounded(x: Tensor) -> Tensor:
+    """What `x` decodes to, after it has been quantized to 8 bits."""
+    scale = x.abs().max() / 127
+    return (x / scale).round() * scale
+
+
+def eight_bit_mean(generator: Generator) -> Iterator[Case]:
+    """There are two roundings, and only the owner knows what the second one left out. That is a
+    part of the mean, while a residual is averaged with the other ranks' before it counts, so the
+    owner must keep N times as much. A rank sends about a quarter of what a float32 all-reduce
+    sends, however many ranks there are.
+    """
+
+    def drive(fn: Callable[..., Any], x: list[Tensor], right: dict[str, Any]) -> Any:
+        N = len(x)
+        results, calls = watch_real_ranks(fn, [(own,) for own in x])
+        if not all(isinstance(own, tuple | list) and len(own) == 2 for own in results):
+            raise Stop("It must return a tuple: mean, residual.")
+        mean, residual = map(list, zip(*results, strict=True))
+        if compare(right, {"mean": mean, "residual": residual}):
+            budget = 2 * (N - 1) * (len(x[0]) // N + 16)  # with ample room for the scales
+            check_cost(calls, [budget] * N, "Send the codes as int8, and each only to its owner.")
+        return mean, residual
+
+    for N, n in ((3, 6), (4, 400)):
+        x = [100 * (r + 1) * torch.randn(n, generator=generator).double() for r in range(N)]
+        exact = torch.stack([_rounded(own) for own in x]).mean(dim=0)
+        mean = torch.cat([_rounded(chunk) for chunk in exact.chunk(N)])
+        second = torch.block_diag(*(exact - mean).chunk(N))  # row r: what owner r rounded off
+
+        def outcome(residual: Any, mean: Tensor = mean, N: int = N) -> dict[str, Any]:
+            return {"mean": [mean] * N, "residual": list(residual)}
+
+        first = torch.stack([own - _rounded(own) for own in x])
+        right = outcome(first + N * second)
+        wrong = {
+            "What an owner's own rounding left out is lost. It belongs in that owner's residual.": (
+                outcome(first)
+            ),
+            "The next mean will divide this residual by N, so only a part of what the owner "
+            "rounded off will ever arrive.": outcome(first + second),
+            "Those residuals add up, but they hold the ranks' whole disagreement, which would "
+            "pile up. Keep only what rounding left out.": outcome(own - mean for own in x),
+            "That is the sum, and not the mean.": outcome(first + N * N * second, N * mean),
+        }
+        yield Case(
+            f"{N} ranks, and {n} numbers",
+            (x, right),
+            right,
+            [Mistake(result, hint) for hint, result in wrong.items()],
+            drive=drive,
+        )
+
+
 def feedback_step(generator: Generator) -> Iterator[Case]:
+    """Clearing the places that were sent is right only if their values arrive exactly, as they do
+    in `follow_the_leader`. Here they are rounded, and the rounding was lost. Always subtract what
+    the message decodes to, and then one residual serves for any number of ways of shrinking it.
+    """
     for N, n, k in ((2, 6, 2), (3, 8, 3)):
         # bfloat16 keeps 8 bits, so from 256 up it drops the quarters.
         g = [(torch.randperm(n, generator=generator) * 100 - 330).double() for _ in range(N)]
@@ -128,5 +197,6 @@ def feedback_step(generator: Generator) -> Iterator[Case]:
 
 
 EXERCISES: dict[str, Exercise] = {
-    cases.__name__: cases for cases in (largest_matrix_rank, follow_the_leader, feedback_step)
+    cases.__name__: cases
+    for cases in (largest_matrix_rank, follow_the_leader, eight_bit_mean, feedback_step)
 }

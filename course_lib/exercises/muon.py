@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from course_lib.exercises.checker import Case, Exercise, Mistake, Stop
-from course_lib.exercises.debugging import on_real_ranks
+from course_lib.exercises.real_ranks import on_real_ranks
 from course_lib.memory import Allocations
 from course_lib.muon import COEFFICIENTS, newton_schulz
 
@@ -15,6 +15,12 @@ __all__: list[str] = []
 
 
 def iterations_needed(generator: Generator) -> Iterator[Case]:
+    """While a value is small, each iteration multiplies it by about `a`, so the count grows only
+    with the logarithm of how weak the weakest pattern is. Muon takes five iterations with `a =
+    3.4445`, which multiply a small value by about 485. So a pattern that is far weaker than a
+    thousandth of the norm stays weak, and rounding noise is never magnified into a step.
+    """
+
     def count(s: Tensor, a: float, b: float, c: float, judged: Any = min) -> int:
         for done in range(100):
             if judged(s) >= 0.6:
@@ -51,6 +57,12 @@ def iterations_needed(generator: Generator) -> Iterator[Case]:
 
 
 def orthogonalize_columns(generator: Generator) -> Iterator[Case]:
+    """Only the norm and `X Xᵀ` depend on other ranks' columns, and both are sums over columns, so
+    this is exact, and it balances on any number of ranks. But it makes a collective in every
+    iteration, and every rank repeats `A @ A`. For a square matrix, that is five more all-reduces of
+    the matrix's own size, so it pays only for very wide ones.
+    """
+
     def drive(fn: Callable[..., Any], slices: list[Tensor], steps: int) -> list[Any]:
         whole = sum(own.nbytes for own in slices)
 
@@ -108,6 +120,10 @@ def orthogonalize_columns(generator: Generator) -> Iterator[Case]:
 
 
 def refresh_left_basis(generator: Generator) -> Iterator[Case]:
+    """Row i of `v` belongs to column i of the basis. When the columns change places and the rows do
+    not, a strong direction is divided by a weak one's `v`, and takes a huge step. The momentum `m`
+    needs no such care, because we keep it unrotated.
+    """
     for n, strengths in ((2, [2.0, 1, 9]), (3, [1.0, 8, 2, 4])):
         size = len(strengths)
         Q = torch.linalg.qr(torch.randn(n, size, size, generator=generator).double()).Q

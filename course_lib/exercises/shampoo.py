@@ -1,18 +1,27 @@
 """Lesson 05's exercises."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
+from torch.overrides import TorchFunctionMode
 
-from course_lib.exercises.checker import Budget, Case, Exercise, Mistake
+from course_lib.exercises.checker import Budget, Case, Exercise, Mistake, Stop
 from course_lib.exercises.collectives import fewest_bytes, inputs
+from course_lib.exercises.real_ranks import on_real_ranks
+from course_lib.exercises.watching import Call, watching_calls
 from course_lib.shampoo import tile
 
 __all__: list[str] = []
 
 
 def shampoo_state_bytes(generator: Generator) -> Iterator[Case]:
+    """A square block keeps six numbers for each parameter, which is three times what Adam keeps.
+    Thin blocks are far worse, because a factor grows with the square of one side however short the
+    other is. In blocks of 128, a bias of 1,000 elements takes about 1 MB, or 250 numbers for each
+    parameter.
+    """
     drawn = tuple(torch.randint(300, 3000, (2,), generator=generator).tolist())
     for shape, size in (((5, 3), 2), ((4, 4), 2), ((1000, 1), 128), (drawn, 128)):
         blocks = tile(shape, size)
@@ -34,6 +43,11 @@ def shampoo_state_bytes(generator: Generator) -> Iterator[Case]:
 
 
 def orthogonalize(generator: Generator) -> Iterator[Case]:
+    """If `G = U Σ Vᵀ` is the singular value decomposition, you have computed `U Vᵀ`: the same
+    patterns, all equally strong. Both factors hold the squares of the singular values, so each side
+    needs the power −1/4 to undo half of each. Lesson 12's Muon gets nearly the same matrix from
+    matrix products alone.
+    """
     for n, size in ((2, 2), (3, 4), (1, 7)):
         U, V = (
             torch.linalg.qr(torch.randn(n, size, size, generator=generator, dtype=torch.float64)).Q
@@ -57,6 +71,10 @@ def orthogonalize(generator: Generator) -> Iterator[Case]:
 
 
 def owners_sgd_step(generator: Generator) -> Iterator[Case]:
+    """Unlike Adam's step, this one needs a whole block in one place, since every element depends on
+    the block's norm. That is why owners get blocks, and not the even slices of ZeRO. Uneven shares
+    cost no extra bytes in all, as long as nobody pads them.
+    """
     shares = ([4, 2, 1, 1], [5, 0, 2], [30, 1, 2, 3, 4, 5, 0, 5])
     for sizes, (description, n, g) in zip(
         shares, inputs(generator, *((len(s), sum(s)) for s in shares)), strict=True
@@ -81,7 +99,106 @@ def owners_sgd_step(generator: Generator) -> Iterator[Case]:
         )
 
 
+class _WatchRoots(TorchFunctionMode):
+    """Notes the side of each matrix that `eigh` is given, and whether a collective came first."""
+
+    def __init__(self, calls: list[Call]) -> None:
+        super().__init__()
+        self.calls = calls
+        self.sides: list[int] = []
+        self.late = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.linalg.eigh:
+            values = result.eigenvalues  # which may be those of a batch of matrices
+            self.sides += [values.shape[-1]] * values.shape[:-1].numel()
+            self.late |= bool(self.calls)
+        return result
+
+
+def _share_roots_on_ranks(
+    fn: Callable[..., Any], factors: list[Tensor], N: int, most_work: int
+) -> list[Tensor]:
+    """Check who took which root and what was sent. Returns each rank's roots, end to end."""
+
+    def on_a_rank(factors: list[Tensor]) -> Any:
+        with watching_calls() as calls, _WatchRoots(calls) as watch:
+            roots = fn(factors)
+        shapes = (
+            [getattr(M, "shape", None) for M in roots] if isinstance(roots, list | tuple) else []
+        )
+        if shapes != [M.shape for M in factors]:
+            raise Stop("Every rank must return a list of all the roots, in the factors' order.")
+        return _end_to_end(roots), watch.sides, watch.late, [call.sent for call in calls]
+
+    results, taken, late, sent = zip(*on_real_ranks(on_a_rank, [(factors,)] * N), strict=True)
+    sides = [len(M) for M in factors]
+    shares = f"The sides are {sides}, and by rank, `eigh` was given {list(taken)}."
+    if sorted(side for own in taken for side in own) != sorted(sides):
+        raise Stop(f"Each root must be taken exactly once, with `torch.linalg.eigh`. {shares}")
+    if (work := max(sum(side**3 for side in own) for own in taken)) > most_work:
+        raise Stop(
+            f"The busiest rank did {work} operations, and {most_work} are enough. {shares} A root "
+            "costs the cube of its side, and the costliest should be dealt out first."
+        )
+    if any(late):
+        raise Stop(
+            "A rank took a root after it had joined a collective, so the owners wait for each "
+            "other in turn. Take all of a rank's own roots before it sends or receives anything."
+        )
+    if (count := max(map(len, sent))) > N:
+        raise Stop(f"It took {count} collectives on {N} ranks. Join an owner's roots into one.")
+    budget = (N - 1) * sum(side * (side + 1) // 2 for side in sides) * factors[0].element_size()
+    if (total := sum(map(sum, sent))) > budget:
+        raise Stop(
+            f"The ranks sent {total:,} bytes in all, and the budget is {budget:,}. Send no "
+            "padding, and no number that the receiver could read off another part of the root."
+        )
+    return list(results)
+
+
+def _end_to_end(matrices: Any) -> Tensor:
+    return torch.cat([M.flatten() for M in matrices])
+
+
+def share_roots(generator: Generator) -> Iterator[Case]:
+    """Every rank worked out the same owners from the same shapes, so nobody had to be told who does
+    what, or how long a message would be. All the roots were taken before the first message, so the
+    owners worked at the same time. However many ranks there are, the largest root still falls to
+    one of them, and that is the reason to cut large matrices into blocks.
+    """
+    # In each, the largest root alone is as much as the busiest rank need do.
+    for N, sides in ((3, [2, 1, 1, 3]), (3, [3, 5, 3, 3, 5, 3, 3, 6]), (4, [4, 9])):
+        factors, roots = [], []
+        for side in sides:
+            Q = torch.linalg.qr(torch.randn(side, side, generator=generator).double()).Q
+            values = torch.linspace(3, 6, side, dtype=torch.float64)
+            factors.append(Q * values**4 @ Q.T)
+            roots.append(Q / values @ Q.T)
+        half = "Only one triangle of each root is there. Mirror it."
+        doubled = "The diagonal is doubled, since it belongs to both triangles."
+        wrong = [
+            (half, [M.triu() for M in roots]),
+            (half, [M.tril() for M in roots]),
+            (doubled, [M + M.diag().diag() for M in roots]),
+            ("That is the power −1/2. Shampoo's roots have −1/4.", [M @ M for M in roots]),
+        ]
+        yield Case(
+            f"{N} ranks, and factors with the sides {sides}, whose roots are shown end to end",
+            (factors, N, max(sides) ** 3),
+            [_end_to_end(roots) for _ in range(N)],
+            [Mistake([_end_to_end(gives)] * N, hint) for hint, gives in wrong],
+            drive=_share_roots_on_ranks,
+        )
+
+
 def graft(generator: Generator) -> Iterator[Case]:
+    """An embedding has rows that no batch has touched yet, and so it has blocks where `S` is zero,
+    and the graft divides 0 by 0. Adding `1e-8` to the norm would cure that, but would shorten the
+    step of any block whose `S` is merely tiny. The lesson's `update_block` has the same bug, and
+    the library tests for zero as you did.
+    """
     for description, _, S in inputs(generator, (3, 4), (4, 9)):
         A = [own.flip(0) + 1 for own in S]
         S[1] *= 1e-15
@@ -104,5 +221,6 @@ def graft(generator: Generator) -> Iterator[Case]:
 
 
 EXERCISES: dict[str, Exercise] = {
-    cases.__name__: cases for cases in (shampoo_state_bytes, orthogonalize, owners_sgd_step, graft)
+    cases.__name__: cases
+    for cases in (orthogonalize, owners_sgd_step, shampoo_state_bytes, share_roots, graft)
 }

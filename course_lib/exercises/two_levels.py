@@ -7,13 +7,17 @@ import torch
 from torch import Generator, Tensor
 
 from course_lib.exercises.checker import Case, Exercise, Mistake, Stop
-from course_lib.exercises.debugging import on_real_ranks
+from course_lib.exercises.real_ranks import on_real_ranks
 from course_lib.exercises.watching import watching_calls
 
 __all__: list[str] = []
 
 
 def shortest_round(generator: Generator) -> Iterator[Case]:
+    """More fragments do not allow a shorter round, since the link must carry the same bytes in
+    each. What they shorten is the delay, and so how far out of date a mean is when it arrives. More
+    ranks in a node do allow a shorter round, because each brings a link of its own.
+    """
     drawn = int(torch.randint(3, 9, (), generator=generator))
     for model_bytes, nodes, n, per_step, fragments in (
         (1_000_000, 4, 2, 45_000, 3),
@@ -47,6 +51,12 @@ def shortest_round(generator: Generator) -> Iterator[Case]:
 
 
 def broadcast_in_nodes(generator: Generator) -> Iterator[Case]:
+    """The quick links spread the vector out first, so that all of a node's slow links can work at
+    once, and they put it together again afterwards. Lesson 08 warned against a collective under an
+    `if`. It is safe when all the members of that group take the same branch, as node 0's ranks do
+    here.
+    """
+
     def drive(fn: Callable[..., Any], x: list[Tensor], n: int) -> list[Any]:
         def on_a_rank(own: Tensor) -> Any:
             with watching_calls() as calls:
@@ -82,6 +92,11 @@ def broadcast_in_nodes(generator: Generator) -> Iterator[Case]:
 
 
 def merge_fragment(generator: Generator) -> Iterator[Case]:
+    """The global weights are never sent. Every rank computes them from the same numbers, and that
+    is all that holds them together, so once the bug had mixed a rank's own weights into them, no
+    later sync could undo it. Lesson 08's checksums would find this, if you took them of the global
+    weights.
+    """
     for N, keep in ((2, 0.5), (3, 0.25)):
         start = torch.randint(-4, 5, (4,), generator=generator).double()
         sent, later = torch.randint(1, 7, (2, N, 4), generator=generator).double()
