@@ -43,8 +43,8 @@ class Classroom:
         idle = [task for task in tasks if not labels and found and task not in found]
         if idle:
             notes.append(
-                f"Nobody handed in {', '.join(task.label for task in idle)}, but they count in "
-                "the total. Use --lesson to choose the lessons that do."
+                f"Nobody handed in these lessons: {', '.join(task.label for task in idle)}. They "
+                "count in the total, unless you choose the lessons with --lesson."
             )
         self.book = Gradebook(tasks, roll.learners, seed, notes, idle)
         self.waiting: list[tuple[Learner, Copy]] = []

@@ -26,6 +26,7 @@ body { font: 16px/1.5 system-ui, sans-serif; max-width: 52em; margin: 2em auto; 
 h2 { margin-top: 2em; border-bottom: 1px solid #888 }
 h4, p { margin: .4em 0 }
 p, blockquote { white-space: pre-wrap }
+blockquote { font-size: 14px }
 pre { overflow-x: auto; font-size: 13px }
 pre, blockquote { background: #8882; margin: .5em 0; padding: .5em .8em }
 section { border-left: 4px solid #888; margin: 1em 0; padding-left: .8em }
@@ -49,9 +50,7 @@ def learner_page(book: Gradebook, learner: Learner) -> str:
         body.append(_tag("p", f"Marked from {result.file}."))
         body += [_mark(task, name, mark) for name, mark in result.marks.items()]
         if result.score is not None:
-            clock = (
-                "" if result.clock is None else f" The run took {result.clock:.1f} by the clock."
-            )
+            clock = "" if result.clock is None else f" The clock said {result.clock:.1f} seconds."
             to_beat = ", ".join(f"{score:.3f} ({label})" for label, score in task.to_beat.items())
             score = f"Your score is {result.score:.3f} modelled seconds, and lower is better."
             body.append(_tag("p", f"{score}{clock} The scores to beat are {to_beat}."))

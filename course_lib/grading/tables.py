@@ -1,6 +1,8 @@
 """A gradebook as rows: those of the CSV, the class's summary, and a speedrun's ranking."""
 
-from course_lib.grading.results import CHECKED, Gradebook, Learner, Result, Task
+from collections import Counter
+
+from course_lib.grading.results import CHECKED, OLDER, Gradebook, Learner, Result, Task
 from course_lib.grading.text import one_line
 from course_lib.views.picture import align
 
@@ -67,7 +69,8 @@ def summary(book: Gradebook) -> Rows:
 
 def tally(task: Task, result: Result) -> str:
     """Such as "2/4, timed out". A mark that is still open has no number."""
-    odd = sorted({mark.status for mark in result.marks.values()} - set(CHECKED))
+    counts = Counter(mark.status for mark in result.marks.values() if mark.status not in CHECKED)
+    odd = [f"{counts[status]} {status}" if status == OLDER else status for status in sorted(counts)]
     points = [] if result.points is None else [f"{result.points:g}/{sum(task.parts.values()):g}"]
     return ", ".join([*points, *odd])
 

@@ -40,7 +40,7 @@ def test_a_class(tmp_path, capsys):
     learners = [str(tmp_path / name) for name in ("=Zoë", "absent", "garbled")]
     outputs = [f"--csv={tmp_path / 'marks.csv'}", f"--feedback={tmp_path / 'pages'}"]
     assert main(["grade", *learners, "--lesson=1", *outputs]) == 0
-    summary = r"=Zoë +1/(\d), not in this copy +1/\1\nabsent +0/\1, no notebook"
+    summary = r"=Zoë +1/(\d), 1 not in this copy +1/\1\nabsent +0/\1, no notebook"
     assert re.search(summary, capsys.readouterr().out)
     rows = read_csv(tmp_path / "marks.csv")
     zoe = rows["'=Zoë"]

@@ -13,7 +13,8 @@ from tests.grading.support import write
 AVERAGE = """
 from course_lib.collectives import simulated
 def average(x):
-    return [divide(total, len(x)) for total in simulated.all_reduce(x)]
+    totals = simulated.all_gather(simulated.reduce_scatter(x))
+    return [divide(total[: len(x[0])], len(x)) for total in totals]
 """
 
 
