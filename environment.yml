@@ -16,6 +16,7 @@ dependencies:
   - matplotlib-base>=3.8
   - nbval>=0.11
   - pillow>=10
+  - pyyaml>=6.0
   - scikit-learn>=1.4
   - tqdm>=4.66
   - psutil>=6.0

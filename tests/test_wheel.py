@@ -9,7 +9,7 @@ from tests.support import NOTEBOOKS, ROOT, python
 @pytest.mark.slow
 def test_a_wheel_has_everything_and_works_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    for name in ("course_lib", "notebooks"):
+    for name in ("assignments", "course_lib", "notebooks", "solutions"):
         shutil.copytree(
             ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__", ".*")
         )
@@ -22,6 +22,11 @@ def test_a_wheel_has_everything_and_works_outside_the_checkout(tmp_path):
     assert done.returncode == 0, done.stderr
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
     assert wanted <= {path.relative_to(site) for path in site.rglob("*")}
+    packed = {path.read_bytes() for path in site.rglob("*.py")}
+    assert not [path for path in source.glob("solutions/*.py") if path.read_bytes() in packed]
+    done = python("-m", "course_lib", "assignments", "work", cwd=tmp_path, PYTHONPATH=str(site))
+    handed_out = sorted(path.name for path in (tmp_path / "work").iterdir())
+    assert handed_out == sorted(path.name for path in ROOT.glob("assignments/a*")), done.stderr
 
     (site / "course_lib" / "lessons" / NOTEBOOKS[0].name).write_text("the wheel's own")
     done = python("-m", "course_lib", "lab", "--no-open", cwd=tmp_path, PYTHONPATH=str(site))

@@ -1,4 +1,4 @@
-"""Build the lessons, with their stored outputs, and the manual as static pages in build/site."""
+"""Build the lessons, with their outputs, the handouts and the manual as pages in build/site."""
 
 import shutil
 import subprocess
@@ -29,10 +29,11 @@ def contents(caption: str, pattern: str) -> str:
 def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder)
-        for name in ("docs", "notebooks"):
+        for name in ("assignments", "docs", "notebooks"):
             shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns(".*"))
         index = (ROOT / "README.md").read_text(encoding="utf-8")
-        index += contents("Lessons", "notebooks/*") + contents("Manual", "docs/*")
+        index += contents("Lessons", "notebooks/*") + contents("Assignments", "assignments/*")
+        index += contents("Manual", "docs/*")
         (source / "README.md").write_text(index, encoding="utf-8")
         (source / "conf.py").write_text(f'{SPHINX}root_doc = "README"\n', encoding="utf-8")
         build = ["-m", "sphinx", "-q", "-W", "-d", source / ".cache", source, source / ".site"]

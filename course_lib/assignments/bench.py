@@ -89,9 +89,7 @@ class Bench(ExitStack):
                     "loop? On a very slow machine, raise --timeout."
                 )
                 return "\n".join([headline, *places])
-        # What became of the ranks' variables matters only in a notebook.
-        diagnosis = re.split(r"\n\nThe ranks (?:keep|were stopped)", str(error))[0]
-        headline, _, rest = diagnosis.partition("\n")
+        headline, _, rest = error.diagnosis.partition("\n")
         return f"{headline}\n{textwrap.indent(rest, '  ')}"
 
 

@@ -22,7 +22,7 @@ _NOT_ALLOWED = {
     "course_lib": f"is the course's library, which {_YOUR_TASK}",
     "DistributedDataParallel": f"is PyTorch's DDP, which {_YOUR_TASK}",
     **dict.fromkeys(("ZeroRedundancyOptimizer", "fsdp", "fully_shard", "optim.Muon"), _YOUR_TASK),
-    **dict.fromkeys(("DTensor", "distribute_tensor", "ddp_comm_hooks", "_composable"), _YOUR_TASK),
+    **dict.fromkeys(("DTensor", "distribute_tensor", "ddp_comm_hooks", "replicate"), _YOUR_TASK),
     "distributed.checkpoint": _YOUR_TASK,
     **dict.fromkeys(("numpy", "threading", "concurrent", "multiprocessing"), _UNCOUNTED),
 }

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from course_lib import torch_internals
 from course_lib.cluster import operators
-from course_lib.cluster.limits.routes import ROUTES
+from course_lib.cluster.limits.routes import ROUTES, cost_of
 from course_lib.memory import tensors_in
 
 __all__: list[str] = []
@@ -58,12 +58,8 @@ class Traffic:
     def _kernel(self, name: str, start: Callable[..., Any], *args: Any) -> Any:
         result = start(*args)
         if self._calls is not None:
-            place, route_of = ROUTES[name]
-            group = torch_internals.unbox_group(args[place])
-            route = route_of(group.rank(), group.size(), *args)
-            sent = sum(count for peer, count in route.sent.items() if peer != group.rank())
-            size = max(sum(t.nbytes for t in tensors_in(own)) for own in args[:place])
-            self._calls.append(call := Call(sent, route.hops, size))
+            size = max(sum(t.nbytes for t in tensors_in(own)) for own in args)
+            self._calls.append(call := Call(*cost_of(name, args), size))
             if self._travelling is not None:
                 request = result[-1] if isinstance(result, tuple) else result
                 work = torch_internals.unbox_work(request)  # the caller gets this same object

@@ -39,6 +39,11 @@ class RankError(ClusterError):
         self.rank = rank
         self._failure = failure
 
+    @property
+    def diagnosis(self) -> str:
+        """The message without what became of the ranks' variables, for ranks that will now end."""
+        return re.split(r"\n\nThe ranks (?:keep|were stopped)", str(self))[0]
+
 
 class DeadlockError(RankError):
     """Every rank waits or has finished, so none can go on. The message shows where each is."""

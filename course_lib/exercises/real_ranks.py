@@ -1,6 +1,5 @@
 """Run a learner's function on real ranks, and turn what goes wrong there into feedback."""
 
-import re
 from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
@@ -36,8 +35,7 @@ def on_real_ranks(fn: Function, args_by_rank: Sequence[tuple], hangs: str = "") 
         try:
             results = cluster.run(on_a_rank)
         except RankError as error:
-            # These ranks are about to end, so what became of their variables is of no interest.
-            text = re.split(r"\n\nThe ranks (?:keep|were stopped)", str(error))[0]
+            text = error.diagnosis
             shown = Picture(f'<pre style="white-space:pre-wrap">{escape(text)}</pre>', text)
             if hangs and isinstance(error, DeadlockError) and text.startswith(hangs):
                 raise Stop(UNFIXED, shown, "not attempted") from None

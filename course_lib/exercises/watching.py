@@ -1,12 +1,13 @@
 """See what a learner's function gives to torch.distributed, on a real rank."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from course_lib.cluster.limits.routes import ROUTES, cost_of
 from course_lib.memory import tensors_in
 from course_lib.torch_internals import DispatchMode, unbox_group
 
@@ -33,9 +34,9 @@ def watching_calls() -> Iterator[list[Call]]:
                 place = next(i for i, a in enumerate(args) if isinstance(a, torch.ScriptObject))
                 ranks = dist.get_process_group_ranks(unbox_group(args[place]))
                 name = op.name().removeprefix("c10d::").strip("_")
-                sizes = [_bytes(own) for own in args[:place]]
-                given = args[place - 1] if place else []  # outputs come before inputs
-                sent = _sent(name, given, args[place + 1 :], ranks)
+                sizes = [sum(t.nbytes for t in tensors_in(own)) for own in args[:place]]
+                operator = op.name().removeprefix("c10d::").removeprefix("_")
+                sent = int(cost_of(operator, args)[0]) if operator in ROUTES else 0
                 if name in ("send", "recv"):
                     ranks = [dist.get_rank(), ranks[args[place + 1]]]
                 calls.append(Call(ranks, max(sizes, default=0), name, sent))
@@ -43,30 +44,3 @@ def watching_calls() -> Iterator[list[Call]]:
 
     with Watch():
         yield calls
-
-
-def _bytes(tensors: Any) -> int:
-    return sum(tensor.nbytes for tensor in tensors_in(tensors))
-
-
-def _sent(name: str, given: Any, settings: Sequence[Any], ranks: list[int]) -> int:
-    """`given` is the call's input, and `settings` are its arguments after the process group."""
-    n, r, size = len(ranks), ranks.index(dist.get_rank()), _bytes(given)
-    to_others = size * (n - 1) // n  # every chunk but the rank's own
-    if name == "send":
-        return size
-    if name == "broadcast":
-        return size * (n - 1) if settings[0] == r else 0
-    if name in ("reduce", "gather"):
-        root = settings[1 if name == "reduce" else 0]
-        return 0 if root == r else size
-    if name == "alltoall":
-        return size - _bytes(given[r])
-    if name == "alltoall_base":
-        splits = settings[1]
-        return size - size * splits[r] // sum(splits) if any(splits) else to_others
-    if name.startswith("allreduce"):
-        return 2 * to_others
-    if name.startswith("allgather"):
-        return size * (n - 1)
-    return to_others if "scatter" in name else 0  # what is left only receives, or waits

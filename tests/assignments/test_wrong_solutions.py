@@ -120,7 +120,7 @@ WRONG = [
         5,
         ["during load()", "one layer at a time"],
         "        self.t = done",
-        '        files = [torch.load(path) for path in folder.glob("layer*")]\n        self.t = done',
+        '        files = [torch.load(f) for f in folder.glob("layer*")]\n        self.t = done',
     ),
     (3, 1, [ONLY_TWO, "divided by 2"], "total / N", "total / 2"),
     (3, 1, ["not finite"], ".clamp(min=1e-7)", ""),

@@ -6,11 +6,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from course_lib.cli.lessons import exercises_in
 from course_lib.collectives import pad, simulated
 from course_lib.exercises import EXERCISES, check
 from course_lib.exercises.checker import Case, Mistake, grade
 from course_lib.exercises.collectives import inputs
 from course_lib.zero import adam_update, shard_of
+from tests.exercises.conftest import starts_ranks
 from tests.support import NOTEBOOKS, cells, slow, solutions
 
 
@@ -36,6 +38,11 @@ def define(source, name):
 
 def test_every_exercise_has_a_stub_and_a_solution():
     assert STUBS.keys() == SOLUTIONS.keys() == EXERCISES.keys()
+
+
+@pytest.mark.parametrize("lesson", NOTEBOOKS[1:], ids=lambda path: path.stem)
+def test_every_lesson_has_an_exercise_on_real_ranks(lesson):
+    assert any(map(starts_ranks, exercises_in(lesson)))
 
 
 @pytest.mark.parametrize("seed", [0, *slow(1, 2)])

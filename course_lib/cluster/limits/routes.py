@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from course_lib.memory import tensors_in
+from course_lib.torch_internals import unbox_group
 
 __all__: list[str] = []
 
@@ -108,3 +109,11 @@ ROUTES: dict[str, tuple[int, Callable[..., Route]]] = {
     "send": (1, _send),
     "recv_": (1, _receive),
 }
+
+
+def cost_of(operator: str, args: Sequence[Any]) -> tuple[float, int]:
+    """The bytes that this rank sends to other ranks in one call of an operator, and the hops."""
+    place, route_of = ROUTES[operator]
+    group = unbox_group(args[place])
+    route = route_of(group.rank(), group.size(), *args)
+    return sum(count for peer, count in route.sent.items() if peer != group.rank()), route.hops
