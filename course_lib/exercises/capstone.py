@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from course_lib.exercises.checker import Budget, Case, Exercise, Mistake, Stop
+from course_lib.exercises.cases import UNFIXED, Budget, Case, Exercise, Mistake, Stop
 from course_lib.exercises.collectives import all_reduce_bytes, fewest_bytes, inputs
 from course_lib.exercises.real_ranks import check_cost, watch_real_ranks
 from course_lib.experiments import compare
@@ -85,7 +85,7 @@ def half_precision_mean(generator: Generator) -> Iterator[Case]:
             [
                 Mistake(
                     [torch.as_tensor(overflowed).float()] * n,
-                    "The bug's symptom is still there.",
+                    UNFIXED,
                     True,
                 ),
                 Mistake([mean.half()] * n, "Turn the result back into float32."),

@@ -11,6 +11,8 @@ from course_lib.views import Picture
 
 __all__: list[str] = []
 
+UNFIXED = "The bug is not fixed yet. This is its symptom."  # the hint of a bug hunt's own bug
+
 
 @dataclass(frozen=True)
 class Mistake:

@@ -10,9 +10,7 @@ from types import CodeType
 
 import torch
 
-from course_lib.exercises.cases import Budget as Budget  # a lesson's exercises import these here
 from course_lib.exercises.cases import Case, Exercise, Stop
-from course_lib.exercises.cases import Mistake as Mistake
 from course_lib.exercises.costs import check_memory, check_traffic
 from course_lib.exercises.feedback import Feedback
 from course_lib.exercises.peeking import check_reads

@@ -9,7 +9,7 @@ import torch
 from torch import Generator, Tensor
 
 from course_lib.collectives import chunk_size, pad
-from course_lib.exercises.checker import Budget, Case, Exercise, Mistake, Stop
+from course_lib.exercises.cases import UNFIXED, Budget, Case, Exercise, Mistake, Stop
 from course_lib.exercises.real_ranks import Function, watch_real_ranks
 from course_lib.exercises.watching import Call
 from course_lib.experiments import compare
@@ -187,7 +187,7 @@ def ring_all_gather(generator: Generator) -> Iterator[Case]:
             description,
             (x,),
             [torch.cat(x)] * n,
-            [Mistake(mirrored, "The bug is not fixed yet. This is its symptom.", True)],
+            [Mistake(mirrored, UNFIXED, True)],
             Budget(
                 sent, "Send one shard a hop, for N − 1 hops.", least=n * sent, only=("send_right",)
             ),

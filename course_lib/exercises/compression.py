@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from course_lib.exercises.checker import Case, Exercise, Mistake, Stop
+from course_lib.exercises.cases import UNFIXED, Case, Exercise, Mistake, Stop
 from course_lib.exercises.real_ranks import check_cost, on_real_ranks, watch_real_ranks
 from course_lib.exercises.watching import watching_calls
 from course_lib.experiments import compare
@@ -189,7 +189,7 @@ def feedback_step(generator: Generator) -> Iterator[Case]:
             (g, e, k),
             outcome(rounded, x, rounded),
             [
-                Mistake(planted, "The bug is not fixed yet. This is its symptom.", True),
+                Mistake(planted, UNFIXED, True),
                 Mistake(outcome(exact, x, exact), "Nothing is lost now, but keep the bfloat16."),
                 Mistake(outcome(rounded, g, rounded), "That forgets the old residual."),
             ],

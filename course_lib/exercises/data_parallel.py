@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from course_lib.exercises.checker import Budget, Case, Exercise, Mistake, Stop
+from course_lib.exercises.cases import UNFIXED, Budget, Case, Exercise, Mistake, Stop
 from course_lib.exercises.collectives import all_reduce_bytes, fewest_bytes, inputs
 from course_lib.exercises.real_ranks import Function, check_cost, watch_real_ranks
 from course_lib.experiments import compare
@@ -200,7 +200,7 @@ def clipped_sgd_step(generator: Generator) -> Iterator[Case]:
                 ([w.clone() for _ in g], g, 1.0, limit),
                 [w - clip(mean, limit)] * n,
                 [
-                    Mistake([w - clipped_first] * n, "The bug's symptom is still there.", True),
+                    Mistake([w - clipped_first] * n, UNFIXED, True),
                     Mistake(
                         [w - mean] * n, "The step is not clipped, though the mean is too long."
                     ),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from course_lib.exercises.checker import Budget, Case, Exercise, Mistake, Stop
+from course_lib.exercises.cases import UNFIXED, Budget, Case, Exercise, Mistake, Stop
 from course_lib.exercises.collectives import all_reduce_bytes, fewest_bytes, inputs
 from course_lib.exercises.real_ranks import check_cost, watch_real_ranks
 from course_lib.local_sgd import QuadraticRule, lr_curve, plan_rounds
@@ -212,7 +212,7 @@ def sync_with_adam(generator: Generator) -> Iterator[Case]:
             [
                 Mistake(
                     {"w": [w_mean] * n, "m": [m_mean * n] * n, "v": [v_mean * n] * n},
-                    "The bug's symptom is still there.",
+                    UNFIXED,
                     planted=True,
                 ),
                 Mistake({"w": [w_mean] * n, "m": m, "v": v}, "m and v are to be averaged too."),

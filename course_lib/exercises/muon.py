@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from course_lib.exercises.checker import Case, Exercise, Mistake, Stop
+from course_lib.exercises.cases import UNFIXED, Case, Exercise, Mistake, Stop
 from course_lib.exercises.real_ranks import on_real_ranks
 from course_lib.memory import Allocations
 from course_lib.muon import COEFFICIENTS, newton_schulz
@@ -140,7 +140,7 @@ def refresh_left_basis(generator: Generator) -> Iterator[Case]:
             tuple([own.clone() for own in stack] for stack in (L, Q, v)),
             outcome(v[:, order]),
             [
-                Mistake(outcome(v), "The bug is not fixed yet. This is its symptom.", True),
+                Mistake(outcome(v), UNFIXED, True),
                 Mistake(
                     outcome(0 * v),
                     "With v forgotten and m kept, the next steps would be far too long. Keep v.",

@@ -7,15 +7,13 @@ from typing import Any
 import torch.distributed as dist
 
 from course_lib.cluster import Cluster, DeadlockError, RankError
-from course_lib.exercises.checker import Stop
+from course_lib.exercises.cases import UNFIXED, Stop
 from course_lib.exercises.watching import Call, watching_calls
 from course_lib.views import Picture, table
 
 __all__: list[str] = []
 
 Function = Callable[..., Any]
-
-UNFIXED = "The bug is not fixed yet. This is its symptom."
 
 
 def on_real_ranks(fn: Function, args_by_rank: Sequence[tuple], hangs: str = "") -> list[Any]:

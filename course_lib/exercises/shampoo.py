@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 from torch.overrides import TorchFunctionMode
 
-from course_lib.exercises.checker import Budget, Case, Exercise, Mistake, Stop
+from course_lib.exercises.cases import UNFIXED, Budget, Case, Exercise, Mistake, Stop
 from course_lib.exercises.collectives import fewest_bytes, inputs
 from course_lib.exercises.real_ranks import on_real_ranks
 from course_lib.exercises.watching import Call, watching_calls
@@ -214,7 +214,7 @@ def graft(generator: Generator) -> Iterator[Case]:
             (S, A),
             right,
             [
-                Mistake([*right[:-1], S[-1] / 0], "The bug's symptom is still there.", True),
+                Mistake([*right[:-1], S[-1] / 0], UNFIXED, True),
                 *(Mistake(gives, hint) for gives in damped),
             ],
         )

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from course_lib.exercises.checker import Case, Exercise, Mistake, Stop
+from course_lib.exercises.cases import UNFIXED, Case, Exercise, Mistake, Stop
 from course_lib.exercises.real_ranks import on_real_ranks
 from course_lib.exercises.watching import watching_calls
 
@@ -130,7 +130,7 @@ def merge_fragment(generator: Generator) -> Iterator[Case]:
             ),
             right,
             [
-                Mistake(planted, "The bug is not fixed yet. This is its symptom.", True),
+                Mistake(planted, UNFIXED, True),
                 *(Mistake(result, hint) for hint, result in wrong.items()),
             ],
         )

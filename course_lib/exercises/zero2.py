@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from course_lib.collectives import chunk_size, pad
-from course_lib.exercises.checker import Budget, Case, Exercise, Mistake
+from course_lib.exercises.cases import UNFIXED, Budget, Case, Exercise, Mistake
 from course_lib.exercises.collectives import fewest_bytes, inputs
 from course_lib.exercises.real_ranks import Function, check_cost, watch_real_ranks
 from course_lib.experiments import compare
@@ -212,7 +212,7 @@ def sharded_adam_step(generator: Generator) -> Iterator[Case]:
             ([start.clone() for _ in range(n)], g, m, v, 1),
             train(n),
             [
-                Mistake(train(k), "The bug is not fixed yet. This is its symptom.", True),
+                Mistake(train(k), UNFIXED, True),
                 Mistake(train(1), f"m is {n}× too large: summed, not averaged?"),
             ],
             _zero_budget(start, n, steps=1),
