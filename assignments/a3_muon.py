@@ -30,7 +30,7 @@ class Muon:
 def train(steps: int = 30) -> list[float]:
     """Run on every rank. Returns this rank's loss at every tenth step."""
     torch.manual_seed(0)
-    sizes = [(32, 256), (256, 256), (256, 64), (64, 128), (128, 128), (128, 32)]
+    sizes = [(32, 256), (256, 256), (256, 128), (128, 256), (256, 256), (256, 32)]
     model = nn.Sequential(*(nn.Sequential(nn.Linear(*size), nn.Tanh()) for size in sizes))
     optimizer = Muon(list(model.parameters()), lr=0.01, momentum=0.9)
     torch.manual_seed(1 + dist.get_rank())

@@ -89,9 +89,9 @@ if __name__ == "__main__":
 # The answers to the handout's written questions go between the quotes.
 ANSWER_1 = """
 The model has 12 × 65,792 parameters, or 3.16 MB, and each of two ranks sends that much in a step.
-At 25 MB/s the bytes take 126 ms. One bucket cannot start until backward ends, so a step takes
-the computing plus 126 ms. Smaller buckets hide up to the length of backward. With a bucket for
-each layer or less, nothing more can be hidden, and each further call only adds its overhead.
+At 25 MB/s the bytes take 126 ms, and each call adds two hops of 5 ms. One bucket cannot start until
+backward ends, so a step takes the computing plus 136 ms. A few buckets hide up to the length of
+backward. With a bucket for each layer, nothing more can be hidden, and the 12 calls add 120 ms.
 The measured times depend on the machine.
 """
 ANSWER_2 = """

@@ -121,7 +121,7 @@ def split(message: Tensor, hand: list[Piece]) -> list[Tensor]:
 def train(steps: int = 30) -> list[float]:
     """Run on every rank. Returns this rank's loss at every tenth step."""
     torch.manual_seed(0)
-    sizes = [(32, 256), (256, 256), (256, 64), (64, 128), (128, 128), (128, 32)]
+    sizes = [(32, 256), (256, 256), (256, 128), (128, 256), (256, 256), (256, 32)]
     model = nn.Sequential(*(nn.Sequential(nn.Linear(*size), nn.Tanh()) for size in sizes))
     optimizer = Muon(list(model.parameters()), lr=0.01, momentum=0.9)
     torch.manual_seed(1 + dist.get_rank())
@@ -154,10 +154,10 @@ costs 17.3 million. Dealing by elements would call them equal. The price is that
 wide matrices keeps more momentum, and sends more in its broadcast.
 """
 ANSWER_2 = """
-The 256 × 256 matrix costs 100.7 million operations an iteration, of 129.8 million for all six. Its
-owner is the busiest rank on any number of ranks from 2 up, so the speed-up stops at 1.29×. Cutting
-a square matrix helps little: every rank repeats S S, which is a third of the work, and each
-iteration all-reduces as many numbers as the matrix has.
+There are two matrices each at 100.7, 21.0 and 1.1 million operations an iteration, or 245.5 million
+in all. Two ranks take one of each, and finish 2× sooner. On 4 or 64, the busiest rank has just one
+256 × 256 matrix, so the speed-up stops at 2.44×. Cutting a square matrix helps little: every rank
+repeats S S, which is a third of the work, and each iteration all-reduces as many numbers as it has.
 """
 ANSWER_3 = """
 Adam treats each element alone, so a shard's step is that part of the whole step. Newton–Schulz

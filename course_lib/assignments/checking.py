@@ -62,8 +62,9 @@ def _check_stage(stage: Stage, bench: Bench) -> StageResult:
         try:
             measured = stage.check(bench, N)
         except Fault as fault:
-            if str(fault).startswith(NOT_WRITTEN):
-                return StageResult(stage.name, "not attempted", stage.points, str(fault))
+            _, unwritten, place = str(fault).partition(NOT_WRITTEN)
+            if unwritten:
+                return StageResult(stage.name, "not attempted", stage.points, unwritten + place)
             where = f"On {N} ranks:"
             if stage.also_on_two and bench.has_time and _passes_on_two(stage, bench):
                 where = f"It passes on two ranks, which hide many mistakes, but not on {N}:"

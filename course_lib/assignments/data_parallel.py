@@ -41,6 +41,8 @@ class _Job:
                     buffer += torch.randint(1, 10**6, buffer.shape)
                 model.blocks[2].up.weight.requires_grad_(False)
                 model.blocks[5].down.bias = model.blocks[4].down.bias
+        # Then the layer before this one gets a gradient of exactly zero, in the first step.
+        model.blocks[7].down.weight.data.zero_()
         return model
 
     def backward(self, model: Tower, step: int, rank: int) -> None:
@@ -119,16 +121,17 @@ def _problem(found: Any, parts: Sequence[Any], rank: int, earlier: Any) -> str |
             "should be None, since no rank computed one. Given zeros, an optimizer with momentum "
             "or weight decay would still move that parameter."
         )
-    if found is None:
-        return "is None, but other ranks used that parameter. Every rank needs the mean."
     total = numpy.sum(used, axis=0)
+    if found is None:
+        hint = "Every rank needs the mean." if total.any() else "Its gradient just happens to be 0."
+        return f"is None, but some rank used that parameter. {hint}"
     if close(found, total / N):
         return None
     mistakes = {
         f"It is {N}× too large: summed, not averaged?": total,
         "It is the sum divided by 2, and not by the number of ranks.": total / 2,
         "It was divided twice.": total / N / N,
-        "It is this rank's own. Is the result waited for, and copied back?": parts[rank],
+        "It is this rank's own. Was it sent, waited for, and copied back?": parts[rank],
         "It is the last step's. Is everything reset between steps?": earlier,
     }
     if parts[rank] is not None:
@@ -188,8 +191,8 @@ def overlap(bench: Bench, N: int) -> str:
         raise Fault(
             f"The gradients are right, but in some step only {share:.0%} of the bytes travelled "
             f"while backward went on, and {_HIDDEN_SHARE:.0%} must. Start each bucket from a hook, "
-            "with async_op=True, and wait only in finish_backward(). The first bucket must hold "
-            "the last layers, whose gradients are ready first."
+            "with async_op=True, and wait only in finish_backward(). If you do that already, which "
+            "bucket must start first, and when are its gradients ready?"
         )
 
     def turned(step: int, rank: int) -> list[int]:
@@ -207,6 +210,8 @@ def overlap(bench: Bench, N: int) -> str:
 
 def unused(bench: Bench, N: int) -> str:
     def some(step: int, rank: int) -> list[int]:
+        if step == _STEPS - 1 and rank == 0:  # so it starts all its buckets during backward
+            return list(range(_BLOCKS))
         skipped = {(3 * step + rank) % _BLOCKS, _BLOCKS - 1 - step}  # no rank uses the second
         return [place for place in range(_BLOCKS) if place not in skipped and (rank or place != 7)]
 
@@ -214,7 +219,8 @@ def unused(bench: Bench, N: int) -> str:
         _checked_run(bench, N, _Job(bench.seed, 10_000, alike=True, path=some))
     except Fault as fault:
         raise Fault(
-            f"Here each rank leaves some parameters unused in each step.\n{fault}"
+            "Here the ranks leave different parameters unused. So when backward ends, one may have "
+            f"started all of its buckets, and another none.\n{fault}"
         ) from None
     return "A parameter that some ranks used has the mean, and one that none used has no gradient."
 

@@ -25,6 +25,7 @@ WHEN_FULL = """        if not self.missing[place]:
 REST = (
     "        while len(self.started) < len(self.buckets):  # these wait for an unused parameter\n"
 )
+FLAGS_FIRST = "        dist.all_reduce(torch.ones(len(self.buckets)))\n"
 NEW_BUCKET = "sum(other.nbytes for other in self.buckets[-1]) >= bucket_bytes"
 
 WHOLE_STATE = (
@@ -83,6 +84,8 @@ WRONG = [
         "        self.buckets = self.plan\n",
     ),
     (1, 5, ["should be None"], " if count else None", ""),
+    (1, 5, ["just happens to be 0"], " if count else None", " if total.any() else None"),
+    (1, 5, ["started all of its buckets", "Mismatch"], REST, FLAGS_FIRST + REST),
     (1, 5, ["Divide by all the ranks"], "dist.get_world_size()", "count"),
     (
         1,
@@ -143,6 +146,8 @@ WRONG = [
         "dist.reduce(message, dst=owner)",
         "dist.all_reduce(message)",
     ),
+    (3, 3, ["number of its elements"], "4 * m * m * n + 2 * m**3", "m * n"),
+    (3, 4, ["a rank may own none"], "torch.empty(0), *", "*"),
     (3, 4, ["pays the link's latency"], "dist.broadcast(message, src=owner)", ONE_BY_ONE),
     (3, 5, ["no single owner will do"], "cost(p) > even_share", "False"),
     (

@@ -41,8 +41,8 @@ _DIFFERENCES: list[Difference] = [
     (
         "shapes",
         lambda call: call.extent,
-        "If the sizes are meant to differ, send them first, and pad to the largest. If not, the "
-        "ranks have reached their tensors in a different order, or one has skipped some.",
+        "The ranks may have reached their tensors in a different order, or one has skipped some. "
+        "If one tensor is meant to differ by rank, send the sizes first, and pad to the largest.",
     ),
     (
         "sources",
