@@ -31,21 +31,25 @@ class Allocations(DispatchMode):
     """Follows the storage of every tensor made inside `with Allocations() as made:`.
 
     It sees each torch operation, including those in backward and its hooks, and each storage being
-    freed. It does not see a kernel's scratch space, or a backend's own buffers.
+    freed. It does not see a kernel's scratch space, or a backend's own buffers. To resize a storage
+    is not an operation, so `history` may show that late, but `peak` and `current` allow for it.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.history = [0]  # the bytes alive after each allocation, and after each release
         self._sizes: dict[int, int] = {}  # of the storages that it follows
+        self._followed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._peak = 0
 
     @property
     def current(self) -> int:
+        self._notice_shrinking()
         return self.history[-1]
 
     @property
     def peak(self) -> int:
-        return max(self.history)
+        return self._peak
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -53,16 +57,26 @@ class Allocations(DispatchMode):
         known = {} if func is torch.ops.aten.lift_fresh.default else _storages((args, kwargs))
         for key, storage in (known | _storages(result)).items():
             if key not in known and key not in self._sizes and storage.nbytes():
-                self._sizes[key] = 0
+                self._sizes[key], self._followed[key] = 0, storage
                 weakref.finalize(storage, self._release, key)
             if self._sizes.get(key, storage.nbytes()) != storage.nbytes():  # new, or resized
-                self.history.append(self.current + storage.nbytes() - self._sizes[key])
-                self._sizes[key] = storage.nbytes()
+                if self.history[-1] + storage.nbytes() - self._sizes[key] > self._peak:
+                    self._notice_shrinking()  # which is slow, so it is done only before a new peak
+                self._record(key, storage.nbytes())
         return result
+
+    def _notice_shrinking(self) -> None:
+        for key, storage in list(self._followed.items()):
+            if storage.nbytes() < self._sizes[key]:
+                self._record(key, storage.nbytes())
+
+    def _record(self, key: int, size: int) -> None:
+        self.history.append(self.history[-1] + size - self._sizes[key])
+        self._sizes[key], self._peak = size, max(self._peak, self.history[-1])
 
     def _release(self, key: int) -> None:
         if size := self._sizes.pop(key):
-            self.history.append(self.current - size)
+            self.history.append(self.history[-1] - size)
 
 
 def _storages(values: Any) -> dict[int, Any]:

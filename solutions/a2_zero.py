@@ -154,10 +154,10 @@ use. Stage 3 measures a little more than that because train() builds the whole m
 the shards are made while part of it is still there. Large models are built a layer at a time.
 """
 ANSWER_2 = """
-Forward saves the weight, or a transposed view of it, for backward. That view refers to the storage
-and not to p, so giving p other data leaves the storage alive. Resizing the storage to zero frees
-it under all its views, and resizing it back and gathering into it refills them. The other cure is
-to keep only the layer's input and run the layer again in backward, for a third more arithmetic.
+LayerNorm saves the parameter itself for backward, so the graph sees p's new data. Linear saves a
+transposed view, which is another tensor on the same storage, and keeps that storage alive. This
+code resizes the storage to zero, which frees it under all its views. Another cure is to keep only
+the layer's input and run the layer again in backward, for a third more arithmetic.
 """
 ANSWER_3 = """
 An all-reduce is a reduce-scatter and an all-gather, each of 4Ψ(N−1)/N bytes. Stages 1 and 2 do one

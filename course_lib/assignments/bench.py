@@ -123,5 +123,6 @@ def _describe(error: BaseException, path: Path, rank: int) -> str:
         return f"{NOT_WRITTEN}: {frames[-1].name}, on line {frames[-1].lineno}."
     headline = f"Rank {rank} raised {type(error).__name__}: {error}"
     if isinstance(error, Fault | torch.OutOfMemoryError):
-        headline = str(error)
+        # A learner's m and v are plain tensors, which the limit cannot tell from any others.
+        headline = str(error).replace(" 0 bytes of optimizer state,", "")
     return "\n".join([headline, *getattr(error, "__notes__", ()), *places])

@@ -100,7 +100,7 @@ def _finished_run(bench: Bench, seed: int) -> _Run:
         raise run
     losses = ", ".join(f"{loss:.3g}" for loss in run.losses)
     if not all(map(math.isfinite, run.losses)):
-        raise Fault(f"It diverged. After step {run.steps}, the ranks' losses are {losses}.")
+        raise Fault(f"It diverged. After call {run.steps}, the ranks' losses are {losses}.")
     if max(run.losses) > TARGET:
         hint = "Every rank's model is judged."
         if not run.seconds["bytes"]:
@@ -108,7 +108,7 @@ def _finished_run(bench: Bench, seed: int) -> _Run:
         elif max(run.losses) > 1.05 * min(run.losses):
             hint = "The ranks' models differ. Does what each rank learns reach all the others?"
         raise Fault(
-            f"It did not reach a held-out loss of {TARGET} in {STEPS:,} steps. The ranks' losses "
+            f"It did not reach a held-out loss of {TARGET} in {STEPS:,} calls. The ranks' losses "
             f"are {losses}. {hint}"
         )
     return run
@@ -117,7 +117,7 @@ def _finished_run(bench: Bench, seed: int) -> _Run:
 def _describe(run: _Run) -> str:
     parts = ", ".join(f"{seconds:.3f} of {kind}" for kind, seconds in run.seconds.items())
     return (
-        f"{run.score:.3f} modelled seconds, in {run.steps} steps: {parts}. The clock said "
+        f"{run.score:.3f} modelled seconds, in {run.steps} calls of step(): {parts}. The clock said "
         f"{run.clock:.1f} s, on the emulated link and with every operation being counted."
     )
 

@@ -208,10 +208,10 @@ def _resume(stage: int, bench: Bench, N: int) -> str:
         histories = [[*expected[:2], *history] for history, _ in after]
         check_history(histories, expected, {h: partial(train, key) for key, h in hints.items()})
     except Fault as fault:
-        raise Fault(
-            f"It saved after step 2, and then {then} ranks loaded that checkpoint. Their shards "
-            f"have other bounds, and other padding.\n{fault}"
-        ) from None
+        story = f"It saved after step 2. Then it failed on the {then} ranks that loaded the files."
+        if not any(known in str(fault) for known in ("Out of memory", *hints.values())):
+            story += " Their shards have other bounds, and other padding."
+        raise Fault(f"{story}\n{fault}") from None
     return f"A checkpoint of {size / 1e6:.1f} MB resumes on 4 ranks from 3, and on 3 from 4."
 
 

@@ -86,6 +86,15 @@ def test_allocations_follows_storage_and_not_views():
     assert (made.peak, made.current) == (408, 0)
 
 
+def test_allocations_notices_a_storage_that_was_resized_to_nothing():
+    with Allocations() as made:
+        kept = []
+        for _ in range(10):
+            kept.append(torch.zeros(100))
+            kept[-1].untyped_storage().resize_(0)
+    assert (made.peak, made.current) == (400, 0)
+
+
 def test_building_the_optimizer_makes_no_copy_of_the_whole_model(ranks):
     def job():
         model = deep_linear()
