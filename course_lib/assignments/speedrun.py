@@ -117,8 +117,8 @@ def _finished_run(bench: Bench, seed: int) -> _Run:
 def _describe(run: _Run) -> str:
     parts = ", ".join(f"{seconds:.3f} of {kind}" for kind, seconds in run.seconds.items())
     return (
-        f"{run.score:.3f} modelled seconds, in {run.steps} calls of step(): {parts}. The clock said "
-        f"{run.clock:.1f} s, on the emulated link and with every operation being counted."
+        f"{run.score:.3f} modelled seconds, in {run.steps} calls of step(): {parts}. The clock "
+        f"said {run.clock:.1f} s, on the emulated link and with every operation being counted."
     )
 
 
