@@ -23,7 +23,7 @@ MISTAKES = [
     (RETURNED, PLAIN, "plain mean"),
     ("(spreads + between)", "spreads", "means differ too"),
     ("between).sum(dim=0) / rows", "between).sum(dim=0) / (rows - 1)", "one less"),
-    ("max(len(x), 1)", "len(x)", "An empty batch"),
+    ("(x - own_mean).square().sum(dim=0)", "x.var(dim=0) * (len(x) - 1)", "one row gives NaN"),
     (RETURNED, SQUARES, "variance is lost"),
     ("rows =", "dist.all_reduce(own_mean)\n    rows =", "made 2 calls"),
     ("dist.all_gather(summaries, summary)", ALL_ROWS, "not its rows"),
