@@ -1,5 +1,6 @@
 """Broken programs get their diagnosis, and right ones, however odd, are left alone."""
 
+import gc
 import os
 import signal
 import sys
@@ -261,6 +262,29 @@ def test_a_message_may_be_received_in_a_later_call(cluster):
 
     run(cluster, start)
     assert run(cluster, finish) == [1, 7, 1]
+
+
+def test_looking_at_a_rank_does_not_freeze_it_when_garbage_is_due_to_be_collected():
+    class Garbage:
+        """Freeing a `threading.local` takes the lock that Python holds while it lists frames."""
+
+        def __init__(self):
+            self.cycle, self.local = self, threading.local()
+
+        def __del__(self):
+            Garbage()
+
+    def job(r, x):
+        if r == 0:
+            gc.set_threshold(1)
+            Garbage()
+            for _ in range(20):
+                (lambda: time.sleep(SLOW / 20))()  # a new frame, for which a look must allocate
+        dist.all_reduce(x)
+        return x.tolist()
+
+    with Cluster(2, "cpu", timeout=20) as cluster:
+        assert run(cluster, job) == [[2.0] * 4] * 2
 
 
 def test_the_later_of_two_claims_sees_the_earlier(tmp_path):

@@ -1,9 +1,11 @@
 """What a rank's listening thread tells the driver, read from its `Watch` while the rank works."""
 
 import bisect
+import gc
 import sys
 import threading
 import time
+from types import FrameType
 
 from course_lib.cluster.limits.link import EmulatedLink
 from course_lib.cluster.timeline import Block, Log
@@ -77,8 +79,7 @@ def _read_stacks(
 ) -> tuple[list[Entry | str], tuple[stacks.Place, ...]]:
     """What each thread waits in, or "" if it runs; and the main thread's place."""
     main = threading.main_thread().ident or 0
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]  # a cycle, which would keep every frame's tensors alive
+    frames = _frames_of_other_threads()
     idle = stacks.idle_threads(frames, watch.callers) | link.waiting
     if not watch.running:
         del frames[main]
@@ -88,6 +89,20 @@ def _read_stacks(
         if thread not in idle
     ]
     return waits, stacks.learners_places(frames.get(main))
+
+
+def _frames_of_other_threads() -> dict[int, FrameType]:
+    # Python 3.11 holds a lock while it lists the frames. If a garbage collection starts meanwhile,
+    # the whole process can deadlock: https://github.com/python/cpython/issues/106883
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        frames = sys._current_frames()
+    finally:
+        if was_collecting:
+            gc.enable()
+    del frames[threading.get_ident()]  # a cycle, which would keep every frame's tensors alive
+    return frames
 
 
 def _seen(watch: Watch, entry: Entry | None) -> Seen | None:
