@@ -90,9 +90,11 @@ if __name__ == "__main__":
 ANSWER_1 = """
 The model has 12 × 65,792 parameters, or 3.16 MB, and each of two ranks sends that much in a step.
 At 25 MB/s the bytes take 126 ms, and each call adds two hops of 5 ms. One bucket cannot start until
-backward ends, so a step takes the computing plus 136 ms. A few buckets hide up to the length of
-backward. With a bucket for each layer, nothing more can be hidden, and the 12 calls add 120 ms.
-The measured times depend on the machine.
+backward ends, so a step takes the computing plus 136 ms. Smaller buckets hide more and more of
+backward, and the times level off once the link is busy from the last layer's gradient onwards,
+since nothing can hide the bytes. They hardly rise again at 100 kB, because calls that travel
+together wait out their latencies together. Waiting for each call before starting the next would
+add 10 ms a call. The measured times depend on the machine.
 """
 ANSWER_2 = """
 Rank 0 starts bucket A and then B, while rank 1 starts B and then A. Collectives pair up by their
