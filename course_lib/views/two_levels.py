@@ -87,7 +87,7 @@ def flight_explorer() -> Explorer:
         draw_flights,
         fragments=scale("fragments", [(str(n), n) for n in (1, 2, 4, 8)], 1),
         delay=slider("delay", 0, _H - 1, 0),
-        sync=scale("a whole sync", [(f"{n} steps' time", n) for n in (2, 4, 8, 12, 16, 32)], 8),
+        sync=scale("a whole sync", [(f"{n} steps", n) for n in (2, 4, 8, 12, 16, 32)], 8),
     )
 
 

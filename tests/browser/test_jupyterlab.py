@@ -109,9 +109,10 @@ def stored(notebook, pattern):
     )
 
 
-def assert_every_picture_shows(page, notebook):
+def assert_every_picture_shows(page, notebook, unstored=0):
     images = page.locator(f"{OUTPUTS} img:visible")
-    playwright.expect(images).to_have_count(stored(notebook, "<img |'image/png'"), timeout=60_000)
+    count = stored(notebook, "<img |'image/png'") + unstored
+    playwright.expect(images).to_have_count(count, timeout=60_000)
     assert eventually(lambda: all(images.evaluate_all("all => all.map(i => i.naturalWidth)")))
     cut_off = page.locator(f"{OUTPUTS} div:visible").evaluate_all(
         """all => all.filter(div => div.scrollWidth > div.clientWidth + 1
@@ -157,7 +158,9 @@ def test_a_lesson_runs_and_redraws_and_shows_its_pictures_when_reopened(
     widgets = page.locator(OUTPUTS).filter(has=page.locator(".widget-html-content"))
     playwright.expect(widgets).to_have_count(count)
     playwright.expect(page.locator(".course-still:visible")).to_have_count(0)
-    assert_every_picture_shows(page, notebook)
+    # The link explorer draws measured times, so the notebook stores a table in place of its chart.
+    unstored = sum("link_explorer(" in "".join(cell["source"]) for cell in cells(notebook))
+    assert_every_picture_shows(page, notebook, unstored)
     photograph(page, f"{notebook.stem}_{theme}")
 
     screen = page.locator(".jp-Notebook .jp-WindowedPanel-outer").bounding_box()["height"]
