@@ -40,7 +40,7 @@ RACERS: dict[int, dict[str, tuple[Racer, float]]] = {
     },
     2: {
         BASELINE: (DATA_PARALLEL, 0.02),
-        "ZeRO-2 in nodes": (partial(ZERO, ranks_per_node=2), 0.02),
+        "HSDP": (partial(ZERO, ranks_per_node=2), 0.02),
         "two levels": (partial(DILOCO, optimizer_class=ZERO, ranks_per_node=2), 0.02),
     },
 }

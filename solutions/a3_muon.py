@@ -54,21 +54,21 @@ class Piece:
         return wide(tensor)[..., self.columns]
 
 
-def deal(params: list[Tensor], N: int) -> list[list[Piece]]:
+def assign(params: list[Tensor], N: int) -> list[list[Piece]]:
     """Each rank's pieces. The costliest go first, each to the rank that has least so far."""
-    hands: list[list[Piece]] = [[] for _ in range(N)]
+    shares: list[list[Piece]] = [[] for _ in range(N)]
     loads, even_share = [0] * N, sum(map(cost, params)) / N
     for p in sorted(params, key=cost, reverse=True):
         n = max(p.shape)
         # Cutting is worth its all-reduces only if X Xᵀ is much smaller than X.
         if cost(p) > even_share and n > 8 * N * min(p.shape):
-            for r, hand in enumerate(hands):
-                hand.append(Piece(p, slice(r * n // N, (r + 1) * n // N), shared=True))
+            for r, share in enumerate(shares):
+                share.append(Piece(p, slice(r * n // N, (r + 1) * n // N), shared=True))
         else:
             r = loads.index(min(loads))
-            hands[r].append(Piece(p, slice(None)))
+            shares[r].append(Piece(p, slice(None)))
             loads[r] += cost(p)
-    return hands
+    return shares
 
 
 class Muon:
@@ -76,8 +76,8 @@ class Muon:
 
     def __init__(self, params: list[Tensor], lr: float, momentum: float) -> None:
         self.lr, self.momentum = lr, momentum
-        self.hands = deal(params, dist.get_world_size())
-        self.own = self.hands[dist.get_rank()]
+        self.shares = assign(params, dist.get_world_size())
+        self.own = self.shares[dist.get_rank()]
         self.momenta = [torch.zeros_like(piece.of(piece.p)) for piece in self.own]
 
     @torch.no_grad()
@@ -86,7 +86,7 @@ class Muon:
         N, mu = dist.get_world_size(), self.momentum
 
         # 1. Each owner gets the sum of its pieces' gradients.
-        messages = [join([piece.of(piece.p.grad) for piece in hand]) for hand in self.hands]
+        messages = [join([piece.of(piece.p.grad) for piece in share]) for share in self.shares]
         for owner, message in enumerate(messages):
             dist.reduce(message, dst=owner)
 
@@ -101,9 +101,9 @@ class Muon:
             total.copy_(X)
 
         # 3. Every rank gets every owner's steps, and takes them.
-        for owner, (hand, message) in enumerate(zip(self.hands, messages, strict=True)):
+        for owner, (share, message) in enumerate(zip(self.shares, messages, strict=True)):
             dist.broadcast(message, src=owner)
-            for piece, X in zip(hand, split(message, hand), strict=True):
+            for piece, X in zip(share, split(message, share), strict=True):
                 piece.of(piece.p).sub_(self.lr * X)
 
 
@@ -111,9 +111,9 @@ def join(tensors: list[Tensor]) -> Tensor:
     return torch.cat([torch.empty(0), *(tensor.flatten() for tensor in tensors)])
 
 
-def split(message: Tensor, hand: list[Piece]) -> list[Tensor]:
+def split(message: Tensor, share: list[Piece]) -> list[Tensor]:
     """Views of the message, in the pieces' shapes."""
-    shapes = [piece.of(piece.p).shape for piece in hand]
+    shapes = [piece.of(piece.p).shape for piece in share]
     parts = message.split([shape.numel() for shape in shapes])
     return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
@@ -150,8 +150,8 @@ if __name__ == "__main__":
 ANSWER_1 = """
 An iteration on an m × n matrix with m ≤ n takes 2m²n for X Xᵀ, 2m³ for its square and 2m²n for the
 last product. So 256 × 256 costs 100.7 million operations, and 64 × 1024, with as many elements,
-costs 17.3 million. Dealing by elements would call them equal. The price is that a rank with cheap,
-wide matrices keeps more momentum, and sends more in its broadcast.
+costs 17.3 million. Assigning by elements would call them equal. The price is that a rank with
+cheap, wide matrices keeps more momentum, and sends more in its broadcast.
 """
 ANSWER_2 = """
 There are two matrices each at 100.7, 21.0 and 1.1 million operations an iteration, or 245.5 million
@@ -166,8 +166,8 @@ just scaled to a length near 1, and they stay almost parallel. Together they bec
 Training would still run, but as another optimizer, which changes with the number of ranks.
 """
 ANSWER_4 = """
-The owners, the deal and the two messages stay, so the bytes do not change. The state of an m × n
+The owners and the two messages stay, so the bytes do not change. The state of an m × n
 block grows from mn numbers to 2mn + 2m² + 2n², so it is Shampoo that cuts matrices into blocks,
 which also removes the giant. Its cost is mostly the inverse roots, about m³ + n³, and it comes
-only in the steps that refresh them, so the deal should use that cost.
+only in the steps that refresh them, so the choice of owners should use that cost.
 """

@@ -47,7 +47,7 @@ def _model(seed: int, kind: _Kind) -> Tower:
             for p in model.parameters():
                 p.requires_grad_(p.ndim == 2)
             return model
-        # These differ so much in cost that dealing them out in turn is far from even.
+        # These differ so much in cost that assigning them in turn is far from even.
         hidden = [draw.randrange(low, low + 4) for low in (9, 60, 5, 16, 50, 7, 12, 70, 20, 90)]
         model = Tower(width, hidden)
         # Then the matrix before this one gets a gradient of exactly zero, in the first step.
@@ -174,7 +174,7 @@ def _balanced(bench: Bench, N: int, kind: _Kind, hint: str) -> float:
 
 
 def balance(bench: Bench, N: int) -> str:
-    in_order = "Deal by cost, and place the costly matrices while there is room to even them out."
+    in_order = "Assign by cost, and place the costly matrices while there is room to even them out."
     by_cost = "This model has long, thin matrices. Is a matrix's cost the number of its elements?"
     share = max(_balanced(bench, N, "mixed", in_order), _balanced(bench, N, "thin", by_cost))
     return f"The busiest of {N} ranks does {share:.2f}× an even share."

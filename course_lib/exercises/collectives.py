@@ -48,8 +48,8 @@ def fewest_bytes(numel: int, world_size: int) -> int:
 def average(generator: Generator) -> Iterator[Case]:
     """An all-reduce has a middle, in which each rank holds only its own shard of the sum. Work that
     is done there, as the division can be, is done once for each element and not N times. Lesson 03
-    puts a whole optimizer in that place. The padding is only for the journey, so it must be cut off
-    again.
+    puts a whole optimizer in that place. The padding is only for the transfer, so it must be cut
+    off again.
     """
     for description, n, x in inputs(generator, (4, 8), (3, 7), (8, 50), (4, 2), (1, 3)):
         total = torch.stack(x).sum(dim=0)

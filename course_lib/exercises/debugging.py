@@ -14,7 +14,7 @@ from course_lib.views import grid, table
 
 __all__: list[str] = []
 
-_SLACK = 1.03  # how much slower than the greedy deal a learner's may be
+_SLACK = 1.03  # how much slower than the greedy split a learner's may be
 
 
 def _integers(generator: Generator, *shape: int) -> Tensor:
@@ -195,25 +195,25 @@ def deal_documents(generator: Generator) -> Iterator[Case]:
     """
 
     def drive(fn: Function, lengths: list[int], n: int) -> list[Tensor]:
-        hands = fn(lengths, n)
-        if not isinstance(hands, list) or [type(hand) for hand in hands] != [list] * n:
+        batches = fn(lengths, n)
+        if not isinstance(batches, list) or [type(batch) for batch in batches] != [list] * n:
             raise Stop(f"It must return a list of {n} lists of indices, one a rank.")
-        dealt = sorted(index for hand in hands for index in hand)
-        if dealt != list(range(len(lengths))):
+        assigned = sorted(index for batch in batches for index in batch)
+        if assigned != list(range(len(lengths))):
             raise Stop("Every document's index must go to exactly one rank.")
-        loads = [sum(lengths[index] for index in hand) for hand in hands]
-        rows = [[f"rank {r}", len(hands[r]), f"{loads[r]:,}"] for r in range(n)]
+        loads = [sum(lengths[index] for index in batch) for batch in batches]
+        rows = [[f"rank {r}", len(batches[r]), f"{loads[r]:,}"] for r in range(n)]
         shown, k = table(["", "documents", "tokens"], rows), len(lengths) // n
-        if hands == [list(range(r * k, (r + 1) * k)) for r in range(n)]:
+        if batches == [list(range(r * k, (r + 1) * k)) for r in range(n)]:
             raise Stop(UNFIXED, shown, "not attempted")
         budget = int(_SLACK * _greedy_load(lengths, n))
         if max(loads) > budget:
             hint = "Place the long documents first, while there is still room to even them out."
-            if len({len(hand) for hand in hands}) == 1:
+            if len({len(batch) for batch in batches}) == 1:
                 hint = "Equal numbers of documents are not equal work."
             problem = f"The busiest rank has {max(loads):,} tokens, and the budget is {budget:,}."
             raise Stop(f"{problem} {hint}", shown)
-        return [torch.tensor(dealt)]
+        return [torch.tensor(assigned)]
 
     for n, each in ((3, 4), (4, 8), (8, 6)):
         short = torch.randint(20, 100, (n * each - 2,), generator=generator).tolist()

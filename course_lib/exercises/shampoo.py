@@ -140,7 +140,7 @@ def _share_roots_on_ranks(
     if (work := max(sum(side**3 for side in own) for own in taken)) > most_work:
         raise Stop(
             f"The busiest rank did {work} operations, and {most_work} are enough. {shares} A root "
-            "costs the cube of its side, and the costliest should be dealt out first."
+            "costs the cube of its side, and the costliest should be assigned first."
         )
     if any(late):
         raise Stop(

@@ -19,9 +19,9 @@ _ADAM_BYTES = 8  # m and v, in float32
 
 
 def fullest_state_bytes(generator: Generator) -> Iterator[Case]:
-    """A large tensor that comes last lands on a rank that is already as full as the others. Dealing
-    the largest first avoids that. But in no order can the fullest rank hold less than the largest
-    tensor, so past some number of ranks only a flat partition saves more.
+    """A large tensor that comes last lands on a rank that is already as full as the others.
+    Assigning the largest first avoids that. But in no order can the fullest rank hold less than the
+    largest tensor, so past some number of ranks only a flat partition saves more.
     """
 
     def fullest(sizes: Sequence[int], owners: Sequence[int]) -> int:

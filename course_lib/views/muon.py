@@ -127,11 +127,11 @@ def draw_ways(model: str, N: int, block_size: int) -> Picture:
     psi = sum(map(math.prod, shapes))
     whole = Settings.ns_steps * sum(map(iteration_cost, shapes))
     ways = {"every rank repeats it": ([whole] * N, [psi] * N, [2 * psi * (N - 1) / N] * N)}
-    dealt: dict[str, Sequence[Sequence[int]]] = {
+    splits: dict[str, Sequence[Sequence[int]]] = {
         "matrices have owners": shapes,
         "blocks have owners": blocks,
     }
-    for name, pieces in dealt.items():
+    for name, pieces in splits.items():
         operations, owned = [0] * N, [0] * N
         for shape, owner in zip(pieces, assign_matrices(pieces, N), strict=True):
             operations[owner] += Settings.ns_steps * iteration_cost(shape)

@@ -282,5 +282,5 @@ def plot_training(
     return Plot(
         figure,
         "Left: both twins' accuracy by step, one curve on top of the other. Right: the largest "
-        "difference from the simulation in the weights, m or v on any rank, for each flavour.",
+        "difference from the simulation in the weights, m or v on any rank, for each algorithm.",
     )

@@ -46,8 +46,8 @@ FREE_BY_DATA = (
 )
 
 EVERY_RANK_STEPS = (
-    *("self.hands = deal(params, dist.get_world_size())", "self.hands = deal(params, 1)"),
-    *("self.hands[dist.get_rank()]", "self.hands[0]"),
+    *("self.shares = assign(params, dist.get_world_size())", "self.shares = assign(params, 1)"),
+    *("self.shares[dist.get_rank()]", "self.shares[0]"),
     *("messages[dist.get_rank()]", "messages[0]"),
     *("dist.reduce(message, dst=owner)", "dist.all_reduce(message)"),
 )
@@ -135,7 +135,7 @@ WRONG = [
         3,
         ["not balanced"],
         "loads.index(min(loads))",
-        "sum(map(len, hands)) % N",
+        "sum(map(len, shares)) % N",
         "sorted(params, key=cost, reverse=True)",
         "params",
     ),

@@ -23,7 +23,7 @@ MISTAKES = [
     (MIRROR, "M.triu() + M.triu().T", "diagonal is doubled"),
     ("-0.25", "-0.5", "power −1/2"),
     ("in owned[rank]", "in range(len(factors))", "exactly once"),
-    ("-len(factors[i])", "i", "costliest should be dealt out first"),
+    ("-len(factors[i])", "i", "costliest should be assigned first"),
     ("** 3", "** 2", "cube of its side"),
     (
         "    for i in owned[rank]:",

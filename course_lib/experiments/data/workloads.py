@@ -88,7 +88,7 @@ def char_transformer(
 
 
 def skewed(workload: Workload) -> Workload:
-    """The same examples at each step, dealt out by label: rank 0 gets the lowest, and so on."""
+    """The same examples at each step, split by label: rank 0 gets the lowest, and so on."""
 
     def batch(step: int, rank: int, world_size: int) -> Batch:
         by_rank = (workload.batch(step, r, world_size) for r in range(world_size))

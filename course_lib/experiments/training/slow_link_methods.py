@@ -142,7 +142,7 @@ SLOW_LINK_METHODS = {
         plans_mixed_precision=True,
     ),
     "zero_in_nodes": Method(
-        "ZeRO-2 in nodes",
+        "HSDP",
         (partial(_in_two_nodes, SimulatedZero), partial(_in_two_nodes, Zero)),
         peak=0.01,
         keywords=_ADAMW,
