@@ -17,21 +17,23 @@ NBVAL := --nbval --nbval-current-env --nbval-cell-timeout=300
 # Many tests spend their time waiting for ranks. Each worker keeps its own warm clusters.
 WORKERS ?= -n 2 --dist=loadfile
 # A notebook's cells must stay on one worker, but the slow tests can be shared out one by one.
-test-slow: WORKERS := $(subst loadfile,worksteal,$(WORKERS))
+test-slow test-exhaustive: WORKERS := $(subst loadfile,worksteal,$(WORKERS))
 # Adam asks CUDA about its stream even on the CPU, which would take memory on GPU 0.
 NO_GPUS := CUDA_VISIBLE_DEVICES=
 ON_CPU := $(NO_GPUS) COURSE_DEVICE=cpu
 WITH_BACKEND := $(if $(BACKEND),COURSE_BACKEND=$(BACKEND))
-PYTEST_ON_CPU = $(ON_CPU) OMP_NUM_THREADS=1 $(PY) -m pytest $(WORKERS) --ignore=tests/browser
+# The tests start Python hundreds of times, so they cache bytecode even where an image turns that off.
+FOR_TESTS := $(ON_CPU) OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=
+PYTEST_ON_CPU = $(FOR_TESTS) $(PY) -m pytest $(WORKERS) --ignore=tests/browser
 RUN_DEMO := $(PY) -m course_lib demo $(DEMO) --torchrun $(if $(NPROC),--nproc=$(NPROC))
 COLAB := build/colab
 extra = $(if $(VENV),$(PY) -m pip install --quiet --constraint constraints.txt --editable '.[$(1)]')
 
 .DEFAULT_GOAL := help
-.PHONY: help install lab test test-all test-slow test-browser test-colab test-gpu gpu-report lint notebooks run-cpu run-gpu bench site
+.PHONY: help install lab test test-all test-slow test-exhaustive test-browser test-colab test-gpu gpu-report lint notebooks run-cpu run-gpu bench site
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
 
 install: $(READY) ## Create .venv, and do nothing else
 
@@ -46,20 +48,23 @@ lab: $(READY) ## Open the course in JupyterLab
 	$(PY) -m course_lib lab $(ARGS)
 
 test: $(READY) ## Run pytest, and strict nbval on every notebook
-	$(PYTEST_ON_CPU) $(NBVAL) -m "not slow" tests notebooks $(ARGS)
+	$(PYTEST_ON_CPU) $(NBVAL) -m "not slow and not exhaustive" tests notebooks $(ARGS)
 
 test-all: test test-slow ## Run `make test`, and then the slow tests
 
-test-slow: $(READY) ## Run only the tests that `make test` leaves out
+test-slow: $(READY) ## Run only the slow tests
 	$(call extra,recipes)
-	$(PYTEST_ON_CPU) -m slow tests $(ARGS)
+	$(PYTEST_ON_CPU) -m "slow and not exhaustive" tests $(ARGS)
+
+test-exhaustive: $(READY) ## Run the combinations of settings that the other targets and CI leave out
+	$(PYTEST_ON_CPU) -m exhaustive tests $(ARGS)
 
 test-browser: $(READY) ## Drive the lessons in real JupyterLab, under headless Chromium
 	$(call extra,browser)
 	$(ON_CPU) $(PY) -m pytest tests/browser $(ARGS)
 
 test-colab: $(COLAB)/.installed ## Run the lessons on Colab's versions of IPython, ipywidgets and more
-	$(ON_CPU) OMP_NUM_THREADS=1 $(COLAB)/bin/python -m pytest $(WORKERS) $(NBVAL) notebooks tests/cluster/test_magic.py $(ARGS)
+	$(FOR_TESTS) $(COLAB)/bin/python -m pytest $(WORKERS) $(NBVAL) notebooks tests/cluster/test_magic.py $(ARGS)
 
 # Colab breaks if its packages are replaced. grep prints any that installing the course has changed.
 $(COLAB)/.installed: pyproject.toml tests/data/colab-packages.txt

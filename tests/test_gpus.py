@@ -11,7 +11,7 @@ from course_lib.cli import demo, doctor, main
 from course_lib.commands import course_command
 from course_lib.gpus import Gpu, gpu_problem, installed_gpus
 from tests import test_cuda
-from tests.cli.test_make import make
+from tests.tools.test_make import make
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="nvidia-smi is a shell script here")
 

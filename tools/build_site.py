@@ -1,5 +1,6 @@
-"""Build the lessons, with their outputs, the handouts and the manual as pages in build/site."""
+"""Build the lessons, with their outputs, the handouts and the docs as pages in build/site."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 SITE = ROOT / "build" / "site"
+FOR_CONTRIBUTORS = ["docs/architecture", "docs/lessons", "docs/testing"]
 
 SPHINX = """
 project = html_title = "Rank by Rank"
@@ -22,8 +24,15 @@ myst_heading_anchors = 3
 """
 
 
-def contents(caption: str, pattern: str) -> str:
-    return f"\n```{{toctree}}\n:hidden:\n:glob:\n:caption: {caption}\n\n{pattern}\n```\n"
+def contents(caption: str, *patterns: str) -> str:
+    entries = "\n".join(patterns)
+    return f"\n```{{toctree}}\n:hidden:\n:glob:\n:caption: {caption}\n\n{entries}\n```\n"
+
+
+def manual(readme: str) -> list[str]:
+    """The users' pages, in the order of the README's table."""
+    pages = re.findall(r"^\| \[.*?\]\(([\w/-]+)\.md\)", readme, re.MULTILINE)
+    return [page for page in pages if page.startswith("docs/") and page not in FOR_CONTRIBUTORS]
 
 
 def main() -> int:
@@ -31,9 +40,12 @@ def main() -> int:
         source = Path(folder)
         for name in ("assignments", "docs", "notebooks"):
             shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns(".*"))
-        index = (ROOT / "README.md").read_text(encoding="utf-8")
-        index += contents("Lessons", "notebooks/*") + contents("Assignments", "assignments/*")
-        index += contents("Manual", "docs/*")
+        shutil.copy(ROOT / "CHANGELOG.md", source)
+        readme = (ROOT / "README.md").read_text(encoding="utf-8")
+        index = readme + contents("Lessons", "notebooks/*")
+        index += contents("Assignments", "assignments/*")
+        index += contents("Manual", *manual(readme), "CHANGELOG")
+        index += contents("Contributing", *FOR_CONTRIBUTORS)
         (source / "README.md").write_text(index, encoding="utf-8")
         (source / "conf.py").write_text(f'{SPHINX}root_doc = "README"\n', encoding="utf-8")
         build = ["-m", "sphinx", "-q", "-W", "-d", source / ".cache", source, source / ".site"]

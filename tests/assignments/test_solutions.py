@@ -6,8 +6,8 @@ from course_lib.assignments import ASSIGNMENTS, check_assignment, speedrun
 from course_lib.assignments.bench import Bench
 from course_lib.cli import main
 from tests.assignments.support import changed, checked, solution
+from tests.docs.commands import run_on_one_machine, torchrun_commands
 from tests.support import ROOT
-from tests.test_docs import run_on_one_machine, torchrun_commands
 
 pytestmark = pytest.mark.slow
 

@@ -19,8 +19,8 @@ from course_lib.experiments.demos import long_run, saving
 from course_lib.experiments.training.methods import all_methods
 from course_lib.optimizers import load_whole, save
 from course_lib.zero import SimulatedZero
+from tests.docs.commands import torchrun_commands, with_options
 from tests.support import ROOT, all_end, eventually, python
-from tests.test_docs import torchrun_commands, with_options
 
 RELEASED = ROOT / "tests" / "data" / "demo_checkpoints"
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.docs.commands import LOOPBACK
 from tests.support import ROOT, python
-from tests.test_docs import LOOPBACK
 
 SCRIPT = """
 import sys

@@ -1,7 +1,6 @@
 """What the make targets run, and what they say before pip would fail."""
 
 import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -9,7 +8,6 @@ import sys
 import pytest
 
 from tests.support import ROOT
-from tools import check_platform
 
 needs_make = pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 
@@ -32,7 +30,9 @@ def seen_by_python(tmp_path, variable, *arguments):
 
 
 @needs_make
-@pytest.mark.parametrize("target", ["test", "test-slow", "test-browser", "notebooks", "run-cpu"])
+@pytest.mark.parametrize(
+    "target", ["test", "test-slow", "test-exhaustive", "test-browser", "notebooks", "run-cpu"]
+)
 def test_targets_for_the_cpu_do_not_see_the_gpus(tmp_path, target):
     assert seen_by_python(tmp_path, "CUDA_VISIBLE_DEVICES", target) == [""]
 
@@ -43,44 +43,6 @@ def test_targets_for_the_gpu_see_them_and_take_a_backend(tmp_path, target, runs)
     assert set(seen_by_python(tmp_path, "CUDA_VISIBLE_DEVICES", target)) == {"0,1"}
     assert set(seen_by_python(tmp_path, "COURSE_BACKEND", target)) == {"unset"}
     assert seen_by_python(tmp_path, "COURSE_BACKEND", target, "BACKEND=nccl").count("nccl") == runs
-
-
-def pretend(patch, python="3.13.1", system="Linux", machine="x86_64", macos="", glibc=""):
-    patch.setattr(platform, "python_version", lambda: python)
-    patch.setattr(platform, "system", lambda: system)
-    patch.setattr(platform, "machine", lambda: machine)
-    patch.setattr(platform, "mac_ver", lambda: (macos, ("", "", ""), machine))
-    patch.setattr(platform, "libc_ver", lambda: ("glibc" if glibc else "", glibc))
-
-
-@pytest.mark.parametrize(
-    ("machine", "message"),
-    [
-        ({"python": "3.15.0rc1"}, "no wheel on PyPI for Python 3.15"),
-        ({"python": "3.9.6"}, "needs Python 3.11 or later"),
-        ({"system": "Darwin", "macos": "15.1"}, "Intel Macs"),
-        ({"system": "Darwin", "machine": "arm64", "macos": "13.7.1"}, "macOS 13.7.1"),
-        ({"glibc": "2.17"}, "glibc 2.17"),
-        ({"system": "Darwin", "machine": "arm64", "macos": "14.0"}, ""),
-        ({"python": "3.14.2", "glibc": "2.28"}, ""),
-        ({"python": "3.11.0", "system": "Windows", "machine": "AMD64"}, ""),
-    ],
-)
-def test_a_machine_with_no_wheel_is_told_so(monkeypatch, capsys, machine, message):
-    pretend(monkeypatch, **machine)
-    assert check_platform.main([]) == bool(message)
-    said = capsys.readouterr().err
-    assert message in said and bool(said) == bool(message)
-
-
-def test_another_index_may_still_be_tried(monkeypatch, capsys):
-    pretend(monkeypatch, python="3.15.0")
-    assert check_platform.main(["--other-index"]) == 0
-    assert "no wheel on PyPI" in capsys.readouterr().err
-
-
-def test_the_limits_are_those_of_the_pinned_torch():
-    assert f"\ntorch=={check_platform.TORCH}\n" in (ROOT / "constraints.txt").read_text()
 
 
 @needs_make

@@ -1,54 +1,16 @@
-import os
+"""The manual's programs and commands, run as it shows them."""
+
 import re
-import shlex
 import shutil
 import subprocess
-import sys
 
 import pytest
 import torch
 
 from course_lib import compare
 from course_lib.optimizers import load_whole
-from tests.support import ROOT, python
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-# Unless it is told otherwise, torchrun sends its ranks to this machine's host name, which may not
-# resolve. Python runs this as each rank starts, so the test fails on any machine, and never hangs.
-NO_HOST_NAME = """
-import os
-if "RANK" in os.environ and os.environ["MASTER_ADDR"] != "127.0.0.1":
-    os._exit(3)
-"""
-
-
-def shell_blocks(page):
-    return re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.S)
-
-
-def torchrun_commands(page, containing=""):
-    """The page's torchrun commands, each as arguments for Python."""
-    lines = "".join(shell_blocks(page)).replace("\\\n", "").splitlines()
-    chosen = [line for line in lines if line.startswith("torchrun ") and containing in line]
-    return [["-m", "torch.distributed.run", *shlex.split(c, comments=True)[1:]] for c in chosen]
-
-
-def with_options(command, values):
-    """`command`, with other values for some options that it has."""
-    names = [word.partition("=")[0] for word in command]
-    assert values.keys() <= set(names)
-    pairs = zip(names, command, strict=True)
-    return [f"{name}={values[name]}" if name in values else word for name, word in pairs]
-
-
-def run_on_one_machine(tmp_path, *command):
-    (tmp_path / "sitecustomize.py").write_text(NO_HOST_NAME)
-    path = os.pathsep.join(map(str, [tmp_path, ROOT]))
-    settings = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": LOOPBACK, "TMPDIR": str(tmp_path)}
-    done = python(*command, cwd=tmp_path, PYTHONPATH=path, **settings)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+from tests.docs.commands import run_on_one_machine, shell_blocks, torchrun_commands, with_options
+from tests.support import ROOT
 
 
 @pytest.mark.slow
@@ -135,16 +97,3 @@ def test_the_slurm_script_gives_each_rank_a_cpu():
     ).partition("torchrun")
     assert f"--cpus-per-task={cpus}" in for_srun.split()
     assert int(cpus) >= int(re.search(r"--nproc-per-node=(\d+)", for_torchrun)[1])
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
-    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for link in re.findall(r"\]\((?!https:)([^)]+)\)", page.read_text(encoding="utf-8")):
-        file, _, anchor = link.partition("#")
-        target = page.parent / file if file else page
-        assert target.exists() and (not anchor or anchor in anchors(target)), link
