@@ -4,14 +4,13 @@ from functools import partial
 
 import torch
 
-from benchmarks import shipping
 from benchmarks.contenders import ddp, zero
 from benchmarks.measure import print_table
 from benchmarks.steps import LINEAR, TRANSFORMER, Task, prepare, time_steps
 from course_lib import Cluster
 from course_lib.memory import Allocations
 from course_lib.optimizers.layouts import default_bucket_bytes
-from course_lib.views.picture import format_bytes
+from course_lib.views.toolkit.picture import format_bytes
 
 RANKS = 4
 SIZES = [0, 250_000, 1_000_000, 2_000_000, 4_000_000, 8_000_000, 25_000_000]
@@ -28,7 +27,7 @@ def memory(task: Task, bucket_bytes: int | None) -> tuple[int, int]:
 
 
 def main() -> bool:
-    rows, met = [], True
+    met = True
     for task in (LINEAR, TRANSFORMER):
         sizes = [p.nbytes for p in task.model().parameters()]
         psi, default = sum(sizes), default_bucket_bytes(sum(sizes))
@@ -42,13 +41,10 @@ def main() -> bool:
             (peak, state), time = held[size].tolist(), times[str(size)] / times["DDP"]
             bound, share = psi / RANKS + 4 * size + max(sizes), state / (2 * psi / RANKS)
             met &= share <= 1.02 and (peak <= bound or (task, size) != (LINEAR, 1_000_000))
-            row = {"model": task.name, "ranks": RANKS, "gradient": psi, "bucket": size}
-            rows.append(row | {"default": size == default, "peak": peak, "time": time})
             name = format_bytes(size) + (" (default)" if size == default else "")
             cells = [format_bytes(peak), format_bytes(bound), f"{share:.4f}×", f"{time:.2f}×"]
             table.append([name, *cells])
         print(f"{task.name}, whose gradient is {format_bytes(psi)}, on {RANKS} ranks\n")
         bound_name = "Ψ/N + 4 buckets + largest tensor"
         print_table(["bucket", "peak", bound_name, "state against 1/N", "time against DDP"], table)
-    shipping.save("buckets", rows)
     return met

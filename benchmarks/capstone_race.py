@@ -2,11 +2,9 @@
 
 from functools import partial
 
-from benchmarks import shipping
 from benchmarks.measure import print_table
 from benchmarks.sweeps import SEEDS, spread, tune
-from course_lib.experiments import char_transformer, train_simulated
-from course_lib.experiments.training.methods import METHODS, WARM_UP, Method
+from course_lib.experiments import METHODS, WARM_UP, Method, char_transformer, train_simulated
 from course_lib.local_sgd import lr_curve
 
 RANKS, STEPS = 4, 120
@@ -19,17 +17,15 @@ def final_loss(method: Method, peak: float, seed: int) -> float:
 
 
 def main() -> bool:
-    rows, table, met = [], [], True
+    table, met = [], True
     for name, method in METHODS.items():
         if name == "zero":  # data parallel's arithmetic, in other places
             continue
         peak = tune(partial(final_loss, method), method.peak)
         losses = [final_loss(method, peak, seed) for seed in SEEDS]
-        rows.append({"method": name, "lr": peak, "losses": losses})
         table.append([method.label, peak, spread(losses)])
         met &= peak == method.peak
     print_table(["method", "peak lr", "final held-out loss"], table)
-    shipping.save("capstone_race", rows)
     if not met:
         print("MISSED: experiments/methods.py does not have these learning rates.")
     return met

@@ -27,7 +27,8 @@ from course_lib.experiments import load_text
 from course_lib.experiments.demos import long_run
 from course_lib.experiments.demos.judging import Outcome, bytes_kept, demos, judge
 from course_lib.experiments.training.loops import KeptStatesWarning
-from course_lib.experiments.training.methods import METHODS, Method, all_methods
+from course_lib.experiments.training.method import Method
+from course_lib.experiments.training.methods import METHODS, all_methods
 from course_lib.experiments.training.runs import Run, progress
 from course_lib.gpus import gpu_problem
 

@@ -28,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from course_lib.views.picture import align, format_bytes  # a demo's ranks have no use for them
+    # A demo's ranks have no use for these.
+    from course_lib.views.toolkit.picture import align, format_bytes
 
     gpu, methods = GPUS[_GPUS[args.gpu]], plannable(args.precision)
     job = _MODELS[args.model], args.tokens, args.ranks, Machines(gpu, gpu.link, args.link)

@@ -18,8 +18,8 @@ from course_lib.exercises import (
     zero2,
     zero3,
 )
-from course_lib.exercises.checker import grade
-from course_lib.exercises.feedback import Feedback
+from course_lib.exercises.toolkit.checker import grade
+from course_lib.exercises.toolkit.feedback import Feedback
 
 __all__ = ["Feedback", "check"]
 

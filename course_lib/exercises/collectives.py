@@ -9,9 +9,9 @@ import torch
 from torch import Generator, Tensor
 
 from course_lib.collectives import chunk_size, pad
-from course_lib.exercises.cases import UNFIXED, Budget, Case, Exercise, Mistake, Stop
-from course_lib.exercises.real_ranks import Function, watch_real_ranks
-from course_lib.exercises.watching import Call
+from course_lib.exercises.toolkit.cases import UNFIXED, Budget, Case, Exercise, Mistake, Stop
+from course_lib.exercises.toolkit.real_ranks import Function, watch_real_ranks
+from course_lib.exercises.toolkit.watching import Call
 from course_lib.experiments import compare
 from course_lib.views import table
 

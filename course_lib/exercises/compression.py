@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from course_lib.exercises.cases import UNFIXED, Case, Exercise, Mistake, Stop
-from course_lib.exercises.real_ranks import check_cost, on_real_ranks, watch_real_ranks
-from course_lib.exercises.watching import watching_calls
+from course_lib.exercises.toolkit.cases import UNFIXED, Case, Exercise, Mistake, Stop
+from course_lib.exercises.toolkit.real_ranks import check_cost, on_real_ranks, watch_real_ranks
+from course_lib.exercises.toolkit.watching import watching_calls
 from course_lib.experiments import compare
 
 __all__: list[str] = []

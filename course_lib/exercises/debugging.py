@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Generator, Tensor, nn
 
-from course_lib.exercises.cases import UNFIXED, Case, Exercise, Mistake, Stop
-from course_lib.exercises.real_ranks import Function, on_real_ranks
+from course_lib.exercises.toolkit.cases import UNFIXED, Case, Exercise, Mistake, Stop
+from course_lib.exercises.toolkit.real_ranks import Function, on_real_ranks
 from course_lib.views import grid, table
 
 __all__: list[str] = []

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from course_lib.exercises.cases import UNFIXED, Budget, Case, Exercise, Mistake, Stop
 from course_lib.exercises.collectives import all_reduce_bytes, fewest_bytes, inputs
-from course_lib.exercises.real_ranks import check_cost, watch_real_ranks
+from course_lib.exercises.toolkit.cases import UNFIXED, Budget, Case, Exercise, Mistake, Stop
+from course_lib.exercises.toolkit.real_ranks import check_cost, watch_real_ranks
 from course_lib.local_sgd import QuadraticRule, lr_curve, plan_rounds
 
 __all__: list[str] = []

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from course_lib.exercises.cases import UNFIXED, Case, Exercise, Mistake, Stop
-from course_lib.exercises.real_ranks import on_real_ranks
+from course_lib.exercises.toolkit.cases import UNFIXED, Case, Exercise, Mistake, Stop
+from course_lib.exercises.toolkit.real_ranks import on_real_ranks
 from course_lib.memory import Allocations
 from course_lib.muon import COEFFICIENTS, newton_schulz
 

@@ -6,9 +6,14 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from course_lib.exercises.cases import Budget, Case, Exercise, Mistake, Stop
 from course_lib.exercises.collectives import all_reduce_bytes
-from course_lib.exercises.real_ranks import Function, check_cost, on_real_ranks, watch_real_ranks
+from course_lib.exercises.toolkit.cases import Budget, Case, Exercise, Mistake, Stop
+from course_lib.exercises.toolkit.real_ranks import (
+    Function,
+    check_cost,
+    on_real_ranks,
+    watch_real_ranks,
+)
 from course_lib.views import table
 
 __all__: list[str] = []

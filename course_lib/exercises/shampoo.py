@@ -7,10 +7,10 @@ import torch
 from torch import Generator, Tensor
 from torch.overrides import TorchFunctionMode
 
-from course_lib.exercises.cases import UNFIXED, Budget, Case, Exercise, Mistake, Stop
 from course_lib.exercises.collectives import fewest_bytes, inputs
-from course_lib.exercises.real_ranks import on_real_ranks
-from course_lib.exercises.watching import Call, watching_calls
+from course_lib.exercises.toolkit.cases import UNFIXED, Budget, Case, Exercise, Mistake, Stop
+from course_lib.exercises.toolkit.real_ranks import on_real_ranks
+from course_lib.exercises.toolkit.watching import Call, watching_calls
 from course_lib.shampoo import tile
 
 __all__: list[str] = []

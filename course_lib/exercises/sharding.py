@@ -7,9 +7,9 @@ import torch
 from torch import Generator, Tensor
 
 from course_lib.collectives import chunk_size
-from course_lib.exercises.cases import Budget, Case, Exercise, Mistake
 from course_lib.exercises.collectives import all_reduce_bytes, inputs
-from course_lib.exercises.real_ranks import Function, check_cost, watch_real_ranks
+from course_lib.exercises.toolkit.cases import Budget, Case, Exercise, Mistake
+from course_lib.exercises.toolkit.real_ranks import Function, check_cost, watch_real_ranks
 from course_lib.experiments import compare
 from course_lib.zero import assign_tensors, shard_of
 

@@ -8,9 +8,9 @@ import torch
 from torch import Generator, Tensor
 
 from course_lib.collectives.flat import shard_of
-from course_lib.exercises.cases import Budget, Case, Exercise, Mistake, Stop
 from course_lib.exercises.collectives import all_reduce_bytes, inputs
-from course_lib.exercises.real_ranks import on_real_ranks
+from course_lib.exercises.toolkit.cases import Budget, Case, Exercise, Mistake, Stop
+from course_lib.exercises.toolkit.real_ranks import on_real_ranks
 from course_lib.memory import Allocations
 
 __all__: list[str] = []

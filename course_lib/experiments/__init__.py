@@ -31,7 +31,7 @@ from course_lib.experiments.training.loops import (
     train_simulated,
 )
 from course_lib.experiments.training.method import WARM_UP, Costs, Method, Scale, Style
-from course_lib.experiments.training.methods import METHODS, register
+from course_lib.experiments.training.methods import METHODS, all_methods, register
 from course_lib.experiments.training.race import Point, Race
 from course_lib.experiments.training.runs import Run, clock, progress
 from course_lib.experiments.training.timing import take_turns
@@ -58,6 +58,7 @@ __all__ = [
     "Text",
     "Trial",
     "Workload",
+    "all_methods",
     "by_step",
     "char_transformer",
     "check_twins",

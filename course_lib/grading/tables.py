@@ -4,7 +4,7 @@ from collections import Counter
 
 from course_lib.grading.results import CHECKED, OLDER, Gradebook, Learner, Result, Task
 from course_lib.grading.text import one_line
-from course_lib.views.picture import align
+from course_lib.views.toolkit.picture import align
 
 __all__: list[str] = []
 

@@ -7,31 +7,21 @@ from matplotlib.colors import LinearSegmentedColormap
 from torch import Tensor
 
 from course_lib.experiments import load_measured
-from course_lib.views.plots import (
+from course_lib.views.toolkit.plots import (
     DISTINCT,
     PURPLE,
-    STYLES,
     Plot,
     label_ends,
     new_figure,
     plot_band,
-    plot_seeds,
 )
 
-__all__ = ["plot_alphas", "plot_race", "plot_regression", "plot_spectrum", "plot_zigzags"]
-
-_STYLES = {"mean": 0, "mean of normalized": 4, "published": 2, "inverse": 1}
-# The final losses that Choukroun et al. report, at a total batch of 128.
-_AUTHORS = {
-    "oracle step, 8 ranks": {"mean": 33.4, "published": 1.27e-5},
-    "oracle step, 32 ranks": {"mean": 33.4, "published": 1.98e-8},
-}
+__all__ = ["plot_alphas", "plot_regression", "plot_spectrum", "plot_zigzags"]
 
 
 def plot_alphas(histories: Mapping[str, Tensor]) -> Plot:
     """Heat maps of steps × ranks, one above another, on one scale."""
-    figure, axes = new_figure(height=1.25, rows=len(histories))
-    figure.set_figwidth(7.8)
+    figure, axes = new_figure(width=7.8, height=1.25, rows=len(histories))
     colours = LinearSegmentedColormap.from_list("alphas", ["#333333", "white", PURPLE])
     for ax, (name, alphas) in zip(axes, histories.items(), strict=True):
         steps, N = alphas.shape
@@ -49,8 +39,7 @@ def plot_alphas(histories: Mapping[str, Tensor]) -> Plot:
 def plot_regression(losses: Mapping[str, Sequence[float]], bands: str | None = None) -> Plot:
     """Runs of `Regression.train`, by method. `bands` names an experiment of `adacons_race`."""
     measured = load_measured("adacons_race")
-    figure, (ax,) = new_figure(height=3.3)
-    figure.set_figwidth(7)
+    figure, (ax,) = new_figure(width=7, height=3.3)
     for (method, curve), colour in zip(losses.items(), DISTINCT, strict=False):
         width = 3 if colour == PURPLE else 1.3  # the baseline, which AdaCons can hide
         # The loss jumps up and down from one step to the next, so every step would be a smear.
@@ -71,8 +60,7 @@ def plot_regression(losses: Mapping[str, Sequence[float]], bands: str | None = N
 def plot_spectrum(eigenvalues: Tensor) -> Plot:
     """The curvatures of a loss, from the largest to the smallest."""
     values = eigenvalues.sort(descending=True).values
-    figure, (ax,) = new_figure(height=2.3)
-    figure.set_figwidth(6)
+    figure, (ax,) = new_figure(width=6, height=2.3)
     ax.loglog(range(1, len(values) + 1), values, "o", color=PURPLE, ms=3)
     for place, words in ((0, "the steep direction"), (1, f"the other {len(values) - 1:,}")):
         text, point = f"{words}: {values[place]:.3g}", (place + 1, values[place])
@@ -83,8 +71,7 @@ def plot_spectrum(eigenvalues: Tensor) -> Plot:
 
 def plot_zigzags(paths: Mapping[str, Tensor]) -> Plot:
     """Each path is steps × 2: the distance along the valley, and the place across it."""
-    figure, axes = new_figure(height=1.9, rows=len(paths))
-    figure.set_figwidth(7.8)
+    figure, axes = new_figure(width=7.8, height=1.9, rows=len(paths))
     everything = numpy.concatenate([path.numpy() for path in paths.values()])
     longest, widest = 1.03 * everything[:, 0].max(), 1.1 * abs(everything[:, 1]).max()
     for ax, (name, path), colour in zip(axes, paths.items(), DISTINCT, strict=False):
@@ -100,24 +87,3 @@ def plot_zigzags(paths: Mapping[str, Tensor]) -> Plot:
 
 def _label(method: str) -> str:
     return f'AdaCons, "{method}"' if method in ("published", "inverse") else method
-
-
-def plot_race(*experiments: str) -> Plot:
-    """Results of the `adacons_race` benchmark, side by side."""
-    measured = load_measured("adacons_race")
-    figure, axes = new_figure(len(experiments), height=3.2)
-    for ax, name in zip(axes, experiments, strict=True):
-        for row in measured.where(experiment=name):
-            steps = row["every"] * numpy.arange(1, len(row["losses"][0]) + 1)
-            style, method = STYLES[_STYLES[row["method"]]], row["method"]
-            label = _label(method)
-            plot_seeds(ax, steps, row["losses"], label if ax is axes[0] else "_", style)
-            if reported := _AUTHORS.get(name, {}).get(method):
-                ax.plot(steps[-1], reported, "*", color=style["color"], ms=12, mec="white")
-        ax.set(xlabel="step", ylabel="held-out loss" if "digits" in name else "loss", yscale="log")
-        ax.set_title(name, fontsize=10)
-    figure.legend(loc="outside lower center", ncols=4, fontsize=9, frameon=False)
-    stars = " Stars are the authors' own figures." * (experiments[0] in _AUTHORS)
-    return Plot(
-        figure, f"Loss by step: the median and range of five seeds.{stars} {measured.label}"
-    )

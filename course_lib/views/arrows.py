@@ -9,11 +9,11 @@ from torch import Tensor
 
 from course_lib.adacons import compute_alphas, consensus
 from course_lib.adacons.alphas import Unsort
-from course_lib.views.grids import Panel, grid
-from course_lib.views.picture import Picture, rank_colour
-from course_lib.views.plots import PURPLE
-from course_lib.views.sketch import Sketch
-from course_lib.views.widgets import Explorer, Stepper, choice, scale, slider
+from course_lib.views.toolkit.grids import Panel, grid
+from course_lib.views.toolkit.picture import Picture, rank_colour
+from course_lib.views.toolkit.plots import PURPLE
+from course_lib.views.toolkit.sketch import Sketch
+from course_lib.views.toolkit.widgets import Explorer, Stepper, choice, scale, slider
 
 __all__ = ["alpha_stepper", "arrow_explorer"]
 

@@ -12,12 +12,12 @@ from course_lib.experiments.checking.report import counted
 from course_lib.shampoo import Block, BlockState, Settings, assign_blocks, matrix_shape, tile
 from course_lib.shampoo import update_block as step_block
 from course_lib.shampoo.blocks import Assign, Fold
-from course_lib.views.catalogue import MODELS, tensors_of
-from course_lib.views.picture import Picture, format_bytes, rank_colour, stack
-from course_lib.views.plots import PURPLE
-from course_lib.views.sketch import PAGE, Sketch
-from course_lib.views.timelines import Span, timeline
-from course_lib.views.widgets import Explorer, Stepper, choice, scale, slider
+from course_lib.views.toolkit.catalogue import MODELS, tensors_of
+from course_lib.views.toolkit.picture import Picture, format_bytes, rank_colour, stack
+from course_lib.views.toolkit.plots import PURPLE
+from course_lib.views.toolkit.sketch import PAGE, Sketch
+from course_lib.views.toolkit.timelines import Span, timeline
+from course_lib.views.toolkit.widgets import Explorer, Stepper, choice, scale, slider
 
 __all__ = ["block_stepper", "blocking_explorer", "draw_heat_maps"]
 

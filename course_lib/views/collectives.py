@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from course_lib.collectives import Trace, simulated
-from course_lib.views.grids import Panel, as_shards, by_owner, grid
-from course_lib.views.picture import Picture, frame, rank_colour, table
-from course_lib.views.plots import PURPLE, Plot, new_figure
-from course_lib.views.sketch import Sketch
-from course_lib.views.widgets import Explorer, Stepper, choice, slider
+from course_lib.views.toolkit.grids import Panel, as_shards, by_owner, grid
+from course_lib.views.toolkit.picture import Picture, frame, rank_colour, table
+from course_lib.views.toolkit.plots import PURPLE, Plot, new_figure
+from course_lib.views.toolkit.sketch import Sketch
+from course_lib.views.toolkit.widgets import Explorer, Stepper, choice, slider
 
 __all__ = ["collective_explorer", "order_explorer", "plot_cost", "ring_stepper"]
 
@@ -24,6 +24,7 @@ _MEANINGS = {
     "all_to_all": "Rank r gets chunk r from every rank. Nothing is added.",
 }
 _DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "float64": torch.float64}
+_TERMS = (1e8, -1e8, 1.0, 1.0)  # by rank: their sum depends on the order of adding
 
 
 def place_values(world_size: int, length: int) -> list[Tensor]:
@@ -132,19 +133,19 @@ def _ring_diagram(n: int, moving: Sequence[int]) -> str:
     return sketch.image(f"{n} ranks in a ring, each sending one chunk to the next")
 
 
-def order_explorer(values: Sequence[float] = (1e8, -1e8, 1.0, 1.0)) -> Explorer:
+def order_explorer() -> Explorer:
     """One number from each rank, added round the ring from a rank of your choice."""
     return Explorer(
-        lambda first, dtype: draw_order(values, first, dtype),
-        first=slider("start at rank", 0, len(values) - 1, 1),
+        draw_order,
+        first=slider("start at rank", 0, len(_TERMS) - 1, 1),
         dtype=choice("precision", list(_DTYPES), "float32"),
     )
 
 
-def draw_order(values: Sequence[float], first: int, dtype: str) -> Picture:
-    numbers = torch.tensor(values, dtype=_DTYPES[dtype])
+def draw_order(first: int, dtype: str) -> Picture:
+    numbers = torch.tensor(_TERMS, dtype=_DTYPES[dtype])
     total, rows = numbers.new_zeros(()), []
-    for rank in [*range(first, len(values)), *range(first)]:
+    for rank in [*range(first, len(_TERMS)), *range(first)]:
         exact = total.item() + numbers[rank].item()
         total = total + numbers[rank]
         shown = (numbers[rank].item(), total.item(), exact - total.item())
@@ -155,8 +156,7 @@ def draw_order(values: Sequence[float], first: int, dtype: str) -> Picture:
 
 def plot_cost(world_sizes: Sequence[int], busiest: Mapping[str, Sequence[float]]) -> Plot:
     """What the busiest rank sends, in whole tensors, for each way to all-reduce."""
-    figure, (ax,) = new_figure(height=3.0)
-    figure.set_figwidth(6.4)
+    figure, (ax,) = new_figure(width=6.4, height=3.0)
     for (name, costs), colour, marker in zip(busiest.items(), ("black", PURPLE), "so", strict=True):
         ax.plot(world_sizes, costs, marker=marker, color=colour, label=name)
         ax.annotate(

@@ -11,11 +11,11 @@ from course_lib.cluster.limits.settings import read_link
 from course_lib.compression import PowerSGD
 from course_lib.compression.codes import RUN, largest, spread
 from course_lib.experiments import Point, Race, load_measured
-from course_lib.views.catalogue import MODELS, tensors_of
-from course_lib.views.picture import Picture, format_bytes, stack, table
-from course_lib.views.plots import DISTINCT, PURPLE, Plot, label_ends, new_figure
-from course_lib.views.sketch import Sketch
-from course_lib.views.widgets import Explorer, Stepper, choice, scale, slider
+from course_lib.views.toolkit.catalogue import MODELS, tensors_of
+from course_lib.views.toolkit.picture import Picture, format_bytes, stack, table
+from course_lib.views.toolkit.plots import DISTINCT, PURPLE, Plot, label_ends, new_figure
+from course_lib.views.toolkit.sketch import Sketch
+from course_lib.views.toolkit.widgets import Explorer, Stepper, choice, scale, slider
 
 __all__ = [
     "feedback_stepper",
@@ -26,15 +26,14 @@ __all__ = [
     "traffic_explorer",
 ]
 
-_GREY, _RED = DISTINCT[0], DISTINCT[3]
+_GREY = DISTINCT[0]
 _STEPS, _RANKS = 40, [2**n for n in range(1, 11)]
 _MEGABITS = [1, 3, 10, 30, 100, 300, 1000, 3000, 10_000]
 
 
 def plot_distances(curves: Mapping[str, Sequence[float]], alt: str) -> Plot:
     """Each run's distance from the optimum, by step."""
-    figure, (ax,) = new_figure(height=2.8)
-    figure.set_figwidth(6.4)
+    figure, (ax,) = new_figure(width=6.4, height=2.8)
     for (name, curve), colour in zip(curves.items(), DISTINCT, strict=False):
         ax.plot(curve, color=colour, label=name, lw=2.6 if colour == _GREY else 1.4)
     ax.set(xlabel="step", ylabel="distance from the optimum", ylim=(0, None), xlim=(0, None))

@@ -10,11 +10,11 @@ from torch import Tensor
 from course_lib.collectives import simulated
 from course_lib.experiments.checking.report import counted
 from course_lib.optimizers import fill_buckets
-from course_lib.views.catalogue import tensors_of
-from course_lib.views.grids import grid
-from course_lib.views.picture import Picture, format_bytes
-from course_lib.views.timelines import COMMUNICATE, Span, timeline
-from course_lib.views.widgets import Explorer, choice, scale, slider
+from course_lib.views.toolkit.catalogue import tensors_of
+from course_lib.views.toolkit.grids import grid
+from course_lib.views.toolkit.picture import Picture, format_bytes
+from course_lib.views.toolkit.timelines import COMMUNICATE, Span, timeline
+from course_lib.views.toolkit.widgets import Explorer, choice, scale, slider
 
 __all__ = ["draw_overlap", "overlap_explorer", "split_explorer"]
 

@@ -11,12 +11,12 @@ from matplotlib.patches import Patch
 from course_lib.cluster import Interval, Timeline
 from course_lib.cluster.limits.settings import describe_link
 from course_lib.collectives import simulated
-from course_lib.views.boxes import Box, draw_boxes
-from course_lib.views.grids import Panel, grid
-from course_lib.views.picture import GREY, Picture, align, frame, rank_colour
-from course_lib.views.plots import PURPLE, Plot, loss_figure, new_figure
-from course_lib.views.timelines import Span, timeline
-from course_lib.views.widgets import Explorer, choice, scale, slider
+from course_lib.views.toolkit.boxes import Box, draw_boxes
+from course_lib.views.toolkit.grids import Panel, grid
+from course_lib.views.toolkit.picture import GREY, Picture, align, frame, rank_colour
+from course_lib.views.toolkit.plots import PURPLE, Plot, loss_figure, new_figure
+from course_lib.views.toolkit.timelines import Span, timeline
+from course_lib.views.toolkit.widgets import Explorer, choice, scale, slider
 
 __all__ = [
     "draw_calls",
@@ -165,9 +165,9 @@ def plot_timeline(run: Timeline, alt: str | None = None, *, until_ms: float | No
     On an emulated link, a strip under each lane shows when that rank's link was sending.
     """
     ranks = range(len(run.intervals))
-    figure, (lanes, totals) = new_figure(2, height=(1.6 if run.link else 1.3) + 0.4 * len(ranks))
+    inches = (1.6 if run.link else 1.3) + 0.4 * len(ranks)
+    figure, (lanes, totals) = new_figure(2, width=9, height=inches)
     lanes.get_gridspec().set_width_ratios([3, 1])
-    figure.set_figwidth(9)
     styles: dict[str, dict[str, Any]] = {
         "computing": {"facecolor": "#c8c8c8"},
         "waiting for a slower rank": {"facecolor": "white", "hatch": "////", "edgecolor": "black"},

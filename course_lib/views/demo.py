@@ -6,8 +6,8 @@ from itertools import cycle, product
 from matplotlib.figure import Figure
 
 from course_lib.experiments.demos.judging import Outcome
-from course_lib.views.picture import align, format_bytes
-from course_lib.views.plots import PURPLE, STYLES, new_figure, plot_differences
+from course_lib.views.toolkit.picture import align, format_bytes
+from course_lib.views.toolkit.plots import PURPLE, STYLES, new_figure, plot_differences
 
 __all__: list[str] = []
 
@@ -31,8 +31,7 @@ def table(outcomes: Sequence[Outcome]) -> str:
 
 
 def curves(losses: Mapping[str, Mapping[int, float]], title: str) -> Figure:
-    fig, (ax,) = new_figure(height=3.4)
-    fig.set_figwidth(6)
+    fig, (ax,) = new_figure(width=6, height=3.4)
     looks = cycle(product(".x^", STYLES))
     for (name, by_step), (marker, style) in zip(losses.items(), looks, strict=False):
         ax.plot(list(by_step), list(by_step.values()), marker=marker, label=name, **style)

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from course_lib.experiments.checking.report import counted
 from course_lib.muon import COEFFICIENTS, Settings, assign_matrices, hidden_matrices, iteration_cost
 from course_lib.shampoo import tile
-from course_lib.views.catalogue import MODELS
-from course_lib.views.picture import Picture, format_bytes, table
-from course_lib.views.plots import DISTINCT, PURPLE
-from course_lib.views.sketch import Sketch
-from course_lib.views.widgets import Explorer, Stepper, choice, scale
+from course_lib.views.toolkit.catalogue import MODELS
+from course_lib.views.toolkit.picture import Picture, format_bytes, table
+from course_lib.views.toolkit.plots import DISTINCT, PURPLE
+from course_lib.views.toolkit.sketch import Sketch
+from course_lib.views.toolkit.widgets import Explorer, Stepper, choice, scale
 
 __all__ = ["iteration_stepper", "ways_explorer"]
 
@@ -104,7 +105,7 @@ def draw_iteration(values: Tensor, a: float, b: float, c: float, position: int) 
         caption += " A bar below zero is a pattern whose sign has flipped, so it would step uphill."
     return sketch.picture(
         f"The polynomial {a:g}·s − {abs(b):g}·s³ + {c:g}·s⁵, and bars of the singular values.",
-        f"After {position} iteration{'s' * (position != 1)}, {near} of {len(now)} singular values "
+        f"After {counted(position, 'iteration')}, {near} of {len(now)} singular values "
         "are within a third of 1",
         caption,
     )

@@ -5,17 +5,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from course_lib.collectives.cost import LINKS, ModelledTime
+from course_lib.experiments import METHODS, Method
 from course_lib.experiments.planning.advice import advise
 from course_lib.experiments.planning.planner import GPUS, MODELS, Machines, Plan, plan, plannable
-from course_lib.experiments.training.methods import METHODS, Method
-from course_lib.views.charts import bars
-from course_lib.views.picture import Picture, format_bytes, frame, stack, table
-from course_lib.views.sketch import Sketch
-from course_lib.views.widgets import Explorer, choice, scale
+from course_lib.views.toolkit.charts import bars
+from course_lib.views.toolkit.picture import Picture, format_bytes, frame, stack, table
+from course_lib.views.toolkit.sketch import Sketch
+from course_lib.views.toolkit.widgets import Explorer, choice, scale
 
 __all__ = ["fit_explorer", "scale_planner"]
 
-_MODELS = MODELS
 _RANKS = [2**n for n in range(1, 13)]
 _OWN_LINK = "the GPU's own"
 _DASHES = {"-": 0, "--": 6, ":": 2}
@@ -38,7 +37,7 @@ def _savings() -> dict[str, Any]:
 
 def _controls() -> dict[str, Any]:
     return {
-        "model": scale("parameters", [(name, name) for name in _MODELS], "1.3 B"),
+        "model": scale("parameters", [(name, name) for name in MODELS], "1.3 B"),
         "tokens": scale("tokens a rank", [(f"{2**n:,}", 2**n) for n in range(9, 16)], 4096),
         "world_size": scale("ranks, N", [(f"{n:,}", n) for n in _RANKS], 64),
         "gpu": choice("GPU", list(GPUS), "A100, 80 GB"),
@@ -66,13 +65,13 @@ def draw_memory(
     options: dict[str, Any] = {"precision": precision, "recompute": recompute}
     machines = Machines(GPUS[gpu], GPUS[gpu].link, GPUS[gpu].link)
     plans = {
-        m.label: plan(name, _MODELS[model], tokens, world_size, machines, **options)
+        m.label: plan(name, MODELS[model], tokens, world_size, machines, **options)
         for name, m in methods.items()
     }
     return bars(
         {label: own.memory for label, own in plans.items()},
         f"One rank's memory, on an {gpu}",
-        advise(methods, _MODELS[model], tokens, world_size, machines, **options),
+        advise(methods, MODELS[model], tokens, world_size, machines, **options),
         notes={label: "fits" if own.fits else "does not fit" for label, own in plans.items()},
     )
 
@@ -107,9 +106,7 @@ def draw_plan(
     inside = GPUS[gpu].link if within == _OWN_LINK else LINKS[within]
     machines = Machines(GPUS[gpu], inside, LINKS[between])
     plans = {
-        method.label: {
-            n: plan(name, _MODELS[model], tokens, n, machines, **options) for n in _RANKS
-        }
+        method.label: {n: plan(name, MODELS[model], tokens, n, machines, **options) for n in _RANKS}
         for name, method in methods.items()
     }
     baseline, rows = plans["data parallel"], []
@@ -140,7 +137,7 @@ def draw_plan(
         "step must be 5% quicker. Local SGD has h = 16. Nodes have 8 GPUs, joined at "
         f"{format_bytes(inside.bandwidth)}/s."
     )
-    if advice := advise(methods, _MODELS[model], tokens, world_size, machines, **options):
+    if advice := advise(methods, MODELS[model], tokens, world_size, machines, **options):
         caption = f"{advice} {caption}"
     return stack(_curves(plans, methods.values(), world_size), table(header, rows, caption=caption))
 

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from course_lib.views.picture import Picture, align, rank_colour
-from course_lib.views.plots import DISTINCT, PURPLE, Plot, label_ends, new_figure
-from course_lib.views.sketch import Sketch
-from course_lib.views.widgets import Explorer, choice, scale, slider
+from course_lib.views.toolkit.picture import Picture, align, rank_colour
+from course_lib.views.toolkit.plots import DISTINCT, PURPLE, Plot, label_ends, new_figure
+from course_lib.views.toolkit.sketch import Sketch
+from course_lib.views.toolkit.widgets import Explorer, choice, scale, slider
 
 __all__ = ["bits_explorer", "plot_losses", "plot_scales", "scale_explorer", "update_explorer"]
 
@@ -180,8 +180,7 @@ def plot_losses(
     runs: Mapping[str, Mapping[int, float]], title: str = "", marks: Mapping[str, int] | None = None
 ) -> Plot:
     """Up to four runs' held-out losses by step. `marks` are steps at which to draw a line."""
-    figure, (ax,) = new_figure(height=3.2)
-    figure.set_figwidth(7)
+    figure, (ax,) = new_figure(width=7, height=3.2)
     for place, (name, losses) in enumerate(runs.items()):
         style = {"color": DISTINCT[place], "lw": 1.5 if place else 5, "alpha": 1 if place else 0.7}
         ax.plot(list(losses), list(losses.values()), label=name, **style)
@@ -197,8 +196,7 @@ def plot_losses(
 
 def plot_scales(scales: Sequence[Sequence[float]]) -> Plot:
     """Each rank's loss scale before the first step, and then after every step."""
-    figure, (ax,) = new_figure(height=3)
-    figure.set_figwidth(7)
+    figure, (ax,) = new_figure(width=7, height=3)
     for rank, own in enumerate(scales):  # each line is thinner than the last, so that all show
         style = {"color": rank_colour(rank), "lw": 2 * (len(scales) - rank) - 0.5}
         ax.step(range(1, len(own) + 1), own, where="post", label=f"rank {rank}", **style)

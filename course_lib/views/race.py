@@ -12,8 +12,15 @@ import numpy
 from course_lib.cluster.errors import Interrupted
 from course_lib.cluster.processes.output import notebook_shell
 from course_lib.experiments import Point, Race, load_measured
-from course_lib.views.plots import DISTINCT, Plot, label_ends, new_figure, plain_numbers, plot_band
 from course_lib.views.timing import clock_label
+from course_lib.views.toolkit.plots import (
+    DISTINCT,
+    Plot,
+    label_ends,
+    new_figure,
+    plain_numbers,
+    plot_band,
+)
 
 __all__ = ["draw_race", "watch_race"]
 
@@ -80,8 +87,7 @@ def _draw(race: Race, stored: Sequence[dict[str, Any]]) -> Plot:
     baseline, *others = (name for name, curve in race.curves.items() if curve)
     # More than four curves cannot be told apart. Further rows each repeat the first racer.
     rows = numpy.array_split(range(len(others)), max(1, math.ceil(len(others) / 3)))
-    figure, axes = new_figure(3, height=2.9, rows=len(rows))
-    figure.set_figwidth(8.6)
+    figure, axes = new_figure(3, width=8.6, height=2.9, rows=len(rows))
     bands = {row["method"]: row for row in stored if _was_run_alike(race, row)}
     for number, row in enumerate(rows):
         names, panels = [baseline, *(others[i] for i in row)], axes[3 * number : 3 * number + 3]

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from course_lib.experiments.checking.report import counted
 from course_lib.local_sgd import QuadraticRule, SimulatedLocalSGD, lr_curve, plan_rounds
-from course_lib.views.picture import Picture, rank_colour
-from course_lib.views.plots import PURPLE
-from course_lib.views.sketch import Sketch
-from course_lib.views.widgets import Explorer, choice, scale
+from course_lib.views.toolkit.picture import Picture, rank_colour
+from course_lib.views.toolkit.plots import PURPLE
+from course_lib.views.toolkit.sketch import Sketch
+from course_lib.views.toolkit.widgets import Explorer, choice, scale
 
 __all__ = ["drift_explorer", "schedule_explorer"]
 

@@ -1,6 +1,5 @@
 """Lesson 05's plots, one of which lesson 12 draws again. Its widgets are in `blocking.py`."""
 
-import statistics
 from collections.abc import Sequence
 from functools import partial
 
@@ -8,11 +7,10 @@ import torch
 from torch import Tensor
 
 from course_lib import soap
-from course_lib.experiments import load_measured
 from course_lib.shampoo import BlockState, Settings, update_block
-from course_lib.views.plots import PURPLE, STYLES, Plot, new_figure, plot_seeds
+from course_lib.views.toolkit.plots import PURPLE, Plot, new_figure
 
-__all__ = ["plot_paths", "plot_race"]
+__all__ = ["plot_paths"]
 
 _STEPS = 30
 _METHODS = ("SGD", "Adam", "Shampoo", "SOAP")
@@ -29,8 +27,7 @@ def plot_paths(methods: Sequence[str] = ("SGD", "Adam", "Shampoo")) -> Plot:
     def loss(points: Tensor) -> Tensor:
         return ((points @ H) * points).sum(-1) / 2
 
-    figure, axes = new_figure(len(methods), height=2.8)
-    figure.set_figwidth(7.8)
+    figure, axes = new_figure(len(methods), width=7.8, height=2.8)
     x, y = torch.meshgrid(*[torch.linspace(-5, 2, 80, dtype=H.dtype)] * 2, indexing="xy")
     for ax, method in zip(axes, methods, strict=True):
         paths = map(partial(_descend, method, H, start), (2 ** (-n / 2) for n in range(16)))
@@ -65,26 +62,3 @@ def _descend(method: str, H: Tensor, w: Tensor, lr: float) -> Tensor:
         w = w - lr * H @ w if method == "SGD" else step(w, H @ w)
         path.append(w)
     return torch.stack(path)[..., 0]
-
-
-def plot_race(model: str) -> Plot:
-    """The results of the `shampoo_race` benchmark, for "MLP" or "convolutions"."""
-    measured = load_measured("shampoo_race")
-    figure, (by_step, by_time) = new_figure(2, height=3.1)
-    methods = dict.fromkeys(row["method"] for row in measured.where(model=model))
-    for method, style in zip(methods, STYLES, strict=False):
-        rows = measured.where(model=model, method=method)
-        curves, ms = [row["losses"] for row in rows], statistics.median(row["ms"] for row in rows)
-        steps = torch.arange(1, len(curves[0]) + 1)
-        plot_seeds(by_step, steps, curves, f"{method} (lr {rows[0]['lr']:g})", style)
-        plot_seeds(by_time, steps * ms, curves, method, style | {"zorder": 2 + (method == "AdamW")})
-        end = steps[-1] * ms, statistics.median(curve[-1] for curve in curves)
-        by_time.plot(*end, "o", color=style["color"], mec="white", zorder=4)
-    for ax, label in ((by_step, "step"), (by_time, "time, ms")):
-        ax.set(xlabel=label, ylabel="held-out loss", yscale="log")
-    by_step.legend(fontsize=8, frameon=False)
-    return Plot(
-        figure,
-        f"Held-out loss on the digits ({model}), by step and by time: the median and the range of "
-        f"five seeds. Dots mark where the runs end. {measured.label}",
-    )

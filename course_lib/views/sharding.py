@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 
 from course_lib.collectives import simulated
-from course_lib.experiments import load_measured
 from course_lib.experiments.checking.report import counted
 from course_lib.optimizers.layouts import Partition, lay_out
-from course_lib.views.catalogue import MODELS, tensors_of
-from course_lib.views.grids import Panel, by_owner, grid
-from course_lib.views.picture import Picture, rank_colour
-from course_lib.views.plots import PURPLE, Plot, new_figure
-from course_lib.views.timelines import Span, timeline
-from course_lib.views.widgets import Explorer, Stepper, choice, scale
+from course_lib.views.toolkit.catalogue import MODELS, tensors_of
+from course_lib.views.toolkit.grids import Panel, by_owner, grid
+from course_lib.views.toolkit.picture import Picture, rank_colour
+from course_lib.views.toolkit.plots import PURPLE, Plot, new_figure
+from course_lib.views.toolkit.timelines import Span, timeline
+from course_lib.views.toolkit.widgets import Explorer, Stepper, choice, scale
 
-__all__ = ["backward_stepper", "balance_explorer", "plot_bucket_curve", "plot_memory"]
+__all__ = ["backward_stepper", "balance_explorer", "plot_memory"]
 
 
 def balance_explorer() -> Explorer:
@@ -95,8 +94,7 @@ def draw_backward(layers: Sequence[Sequence[Tensor]], stage: int, position: int)
 
 def plot_memory(histories: Mapping[str, Mapping[str, Sequence[int]]]) -> Plot:
     """For each optimizer and each phase of a step, the bytes that were alive as the phase went."""
-    figure, (ax,) = new_figure(height=3.2)
-    figure.set_figwidth(7.8)
+    figure, (ax,) = new_figure(width=7.8, height=3.2)
     styles = [("#999999", "-"), ("black", "--"), (PURPLE, "-"), ("black", ":")]
     if len(histories) <= 2:  # dashes would hide a curve's teeth, and two curves do not need them
         styles = styles[::2]
@@ -110,29 +108,3 @@ def plot_memory(histories: Mapping[str, Mapping[str, Sequence[int]]]) -> Plot:
     ax.set(ylabel="MB alive on one rank", xlabel="one step, by allocations made", ylim=(0, None))
     ax.legend(fontsize=9, frameon=False, loc="lower right", ncols=len(histories))
     return Plot(figure, f"The memory of a real rank through one step: {', '.join(histories)}.")
-
-
-def plot_bucket_curve() -> Plot:
-    """The results of the `buckets` benchmark."""
-    measured = load_measured("buckets")
-    figure, (left, right) = new_figure(2)
-    models = dict.fromkeys(row["model"] for row in measured.rows)
-    for model, colour in zip(models, ("black", PURPLE), strict=True):
-        rows = measured.where(model=model)
-        x = [row["bucket"] / 1e6 for row in rows]
-        default = [row["default"] for row in rows].index(True)
-        peaks = [row["peak"] / row["gradient"] for row in rows]
-        for ax, y in ((left, peaks), (right, [row["time"] for row in rows])):
-            ax.plot(x, y, ".-", color=colour, label=model)
-            ax.plot(x[default], y[default], "o", color=colour, fillstyle="none", ms=10)
-    for ax, label in ((left, "gradient memory: peak ÷ Ψ"), (right, "step time ÷ DDP's")):
-        ax.set_xscale("symlog", linthresh=0.25, linscale=0.4)
-        ax.set_xticks([0, 0.25, 1, 4, 25], ["0", "0.25", "1", "4", "25"])
-        ax.axhline(1, color="#999999", lw=1)
-        ax.set(xlabel="bucket size, MB", ylabel=label, ylim=(0, None))
-    right.legend(fontsize=9, frameon=False, loc="lower right")
-    return Plot(
-        figure,
-        "Stage 2 on four ranks, for two models of about 12.6 MB: the peak of gradient memory, "
-        f"and time, by bucket size. Circles mark the default. {measured.label}",
-    )

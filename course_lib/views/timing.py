@@ -10,7 +10,14 @@ from matplotlib.ticker import NullLocator
 
 from course_lib.cluster.limits.settings import describe_link, read_link
 from course_lib.collectives.cost import Link
-from course_lib.views.plots import DISTINCT, PURPLE, Plot, label_ends, new_figure, plain_numbers
+from course_lib.views.toolkit.plots import (
+    DISTINCT,
+    PURPLE,
+    Plot,
+    label_ends,
+    new_figure,
+    plain_numbers,
+)
 
 __all__ = ["plot_sweep", "plot_times"]
 
@@ -27,8 +34,7 @@ def plot_times(
     predicted: Mapping[str, float] | None = None,
 ) -> Plot:
     """A bar for each time, and a diamond wherever a model has `predicted` one. NaN is "never"."""
-    figure, (ax,) = new_figure(height=1.1 + 0.36 * len(seconds))
-    figure.set_figwidth(7.4)
+    figure, (ax,) = new_figure(width=7.4, height=1.1 + 0.36 * len(seconds))
     predicted = predicted or {}
     longest = 1e-3
     for place, (name, measured) in enumerate(seconds.items()):
@@ -68,8 +74,7 @@ def plot_sweep(
         marks: values of the setting at which to draw a labelled line.
         link: the emulated link that the times were taken on, if any.
     """
-    figure, axes = new_figure(len(panels), height=3.2)
-    figure.set_figwidth(min(8.6, 3 + 3 * len(panels)))
+    figure, axes = new_figure(len(panels), width=min(8.6, 3 + 3 * len(panels)), height=3.2)
     for ax, (quantity, curves) in zip(axes, panels.items(), strict=True):
         if len(curves) > len(DISTINCT):
             raise ValueError(f"A panel takes at most four curves, and {quantity!r} has more.")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from course_lib.experiments import Run, compare
-from course_lib.views.plots import PURPLE, Plot, new_figure, plot_differences
+from course_lib.views.toolkit.plots import PURPLE, Plot, new_figure, plot_differences
 
 __all__ = ["plot_twins"]
 

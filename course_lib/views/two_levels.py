@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from course_lib.collectives import Trace
 from course_lib.local_sgd import plan_flights
-from course_lib.views.picture import Picture, rank_colour, stack, table
-from course_lib.views.plots import DISTINCT
-from course_lib.views.sketch import Sketch
-from course_lib.views.timelines import COMMUNICATE, Span, timeline
-from course_lib.views.widgets import Explorer, choice, scale, slider
+from course_lib.views.toolkit.picture import Picture, rank_colour, stack, table
+from course_lib.views.toolkit.plots import DISTINCT
+from course_lib.views.toolkit.sketch import Sketch
+from course_lib.views.toolkit.timelines import COMMUNICATE, Span, timeline
+from course_lib.views.toolkit.widgets import Explorer, choice, scale, slider
 
 __all__ = ["crossing_explorer", "flight_explorer", "level_traffic"]
 
@@ -18,16 +18,14 @@ _H = 16
 Messages = list[tuple[int, int, float]]  # from a rank, to a rank, and its share of the vector
 
 
-def level_traffic(traces: dict[str, Trace], ranks_per_node: int, title: str = "") -> Picture:
+def level_traffic(traces: dict[str, Trace], ranks_per_node: int) -> Picture:
     """Each trace's bytes, by whether their collectives stayed within one node."""
     rows = []
     for name, trace in traces.items():
         leaving = [e for e in trace.events if len({r // ranks_per_node for r in e.sent}) > 1]
         across = Trace(leaving).total_bytes
         rows.append([name, f"{trace.total_bytes - across:,}", f"{across:,}"])
-    return table(
-        ["bytes, from all ranks", "within nodes", "in groups that span nodes"], rows, title
-    )
+    return table(["bytes, from all ranks", "within nodes", "in groups that span nodes"], rows)
 
 
 def crossing_explorer() -> Explorer:

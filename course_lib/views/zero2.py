@@ -9,12 +9,12 @@ from torch import Tensor
 
 from course_lib.collectives import chunk_size, simulated
 from course_lib.experiments import compare
-from course_lib.views.boxes import Box, draw_boxes
-from course_lib.views.charts import bars
-from course_lib.views.grids import Panel, as_shards, by_owner, grid, owners
-from course_lib.views.picture import Picture, format_bytes, frame, rank_colour, stack
-from course_lib.views.plots import PURPLE, Plot, new_figure, plot_differences
-from course_lib.views.widgets import Explorer, Stepper, choice, scale, slider
+from course_lib.views.toolkit.boxes import Box, draw_boxes
+from course_lib.views.toolkit.charts import bars
+from course_lib.views.toolkit.grids import Panel, as_shards, by_owner, grid, owners
+from course_lib.views.toolkit.picture import Picture, format_bytes, frame, rank_colour, stack
+from course_lib.views.toolkit.plots import PURPLE, Plot, new_figure, plot_differences
+from course_lib.views.toolkit.widgets import Explorer, Stepper, choice, scale, slider
 from course_lib.zero import adam_update, flatten, memory_per_rank, mlp_gradient, shard_of
 
 __all__ = [
@@ -47,6 +47,7 @@ _PHASES = (
     ("phase 5: all-gather", "The updated shards go to everyone, and the ranks agree again."),
 )
 _TRAINING_STEPS = 3
+_IMAGES = 12  # that are drawn of each batch
 _AT_EACH_END = 4  # the rows, and the columns, that are drawn of a large tensor
 
 
@@ -222,20 +223,19 @@ def draw_memory(
     )
 
 
-def plot_digits(x: Sequence[Tensor], y: Sequence[Tensor], count: int = 12) -> Plot:
+def plot_digits(x: Sequence[Tensor], y: Sequence[Tensor]) -> Plot:
     """The start of each rank's batch, in that rank's colour."""
-    figure, (ax,) = new_figure(height=0.2 + 0.5 * len(x))
-    figure.set_figwidth(6.8)
+    figure, (ax,) = new_figure(width=6.8, height=0.2 + 0.5 * len(x))
     for rank, images in enumerate(x):
-        for place, image in enumerate(images[:count]):
+        for place, image in enumerate(images[:_IMAGES]):
             ink = image.view(8, 8, 1).float()
             pixels = 1 - ink * (1 - torch.tensor(to_rgb(rank_colour(rank))))
             ax.imshow(pixels, extent=(place, place + 0.88, rank + 0.44, rank - 0.44))
-    ax.set(xlim=(0, count), ylim=(len(x) - 0.5, -0.5), xticks=[])
+    ax.set(xlim=(0, _IMAGES), ylim=(len(x) - 0.5, -0.5), xticks=[])
     ax.set_yticks(range(len(x)), [f"rank {rank}" for rank in range(len(x))])
     ax.grid(False)
     ax.set_frame_on(False)
-    labels = ", ".join(map(str, y[0][:count].argmax(dim=1).tolist()))
+    labels = ", ".join(map(str, y[0][:_IMAGES].argmax(dim=1).tolist()))
     return Plot(figure, f"The first images of each rank's batch. Rank 0's are {labels}.")
 
 

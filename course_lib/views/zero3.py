@@ -10,14 +10,14 @@ from torch import Tensor
 from course_lib.collectives import simulated
 from course_lib.collectives.flat import shard_of
 from course_lib.experiments.checking.report import counted
-from course_lib.views.grids import Panel, as_shards, by_owner, grid
-from course_lib.views.picture import Picture, stack
-from course_lib.views.timelines import COMMUNICATE, Span, timeline
-from course_lib.views.widgets import Explorer, Stepper, choice, scale, slider
+from course_lib.views.toolkit.grids import Panel, as_shards, by_owner, grid
+from course_lib.views.toolkit.picture import Picture, stack
+from course_lib.views.toolkit.timelines import COMMUNICATE, Span, timeline
+from course_lib.views.toolkit.widgets import Explorer, Stepper, choice, scale, slider
 
 __all__ = ["gather_stepper", "prefetch_explorer"]
 
-_UNITS = 6
+_UNITS, _FORWARD_MS = 6, 10
 _REDUCE = "#e0a03099"
 
 
@@ -94,10 +94,10 @@ def prefetch_explorer() -> Explorer:
     )
 
 
-def draw_prefetch(prefetch: int, gather_ms: float, forward_ms: float = 10) -> Picture:
+def draw_prefetch(prefetch: int, gather_ms: float) -> Picture:
     """The link carries one message at a time, in the order in which they were started."""
-    passes = [(u, "f", forward_ms) for u in range(_UNITS)]
-    passes += [(u, "b", 2 * forward_ms) for u in reversed(range(_UNITS))]
+    passes = [(u, "f", _FORWARD_MS) for u in range(_UNITS)]
+    passes += [(u, "b", 2 * _FORWARD_MS) for u in reversed(range(_UNITS))]
     computing: list[Span] = []
     link: list[Span] = []
     arrives: dict[int, float] = {}  # by place in `passes`
@@ -123,7 +123,7 @@ def draw_prefetch(prefetch: int, gather_ms: float, forward_ms: float = 10) -> Pi
     return timeline(
         {"computing": computing, "link": link},
         f"The step takes {step:g} ms, and computing alone would take {alone:g} ms",
-        f"{_UNITS} units. f is a unit's forward pass ({forward_ms:g} ms), b its backward pass, "
+        f"{_UNITS} units. f is a unit's forward pass ({_FORWARD_MS:g} ms), b its backward pass, "
         "and r its reduce-scatter. The link's other boxes are all-gathers. A rank has room for "
         f"{counted(prefetch + 1, 'whole unit')} of weights, and its link is busy for "
         f"{len(link) * gather_ms:g} ms.",

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from course_lib.exercises import EXERCISES, Feedback
-from course_lib.exercises.checker import Case, grade
+from course_lib.exercises.toolkit.checker import Case, grade
 from tests.support import NOTEBOOKS, cells
 
 

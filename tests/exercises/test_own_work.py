@@ -9,8 +9,8 @@ import torch
 
 from course_lib.collectives import real
 from course_lib.exercises import EXERCISES, check
-from course_lib.exercises.checker import Case, grade
-from course_lib.exercises.own_work import ALLOWED, FORBIDDEN, PLUMBING
+from course_lib.exercises.toolkit.checker import Case, grade
+from course_lib.exercises.toolkit.own_work import ALLOWED, FORBIDDEN, PLUMBING
 from course_lib.local_sgd import QuadraticRule, plan_rounds
 from course_lib.muon import newton_schulz
 from course_lib.shampoo import inverse_root

@@ -11,7 +11,7 @@ from course_lib.collectives import SimulatedGroup, Trace, simulated
 from course_lib.collectives.simulated import all_reduce as renamed
 from course_lib.collectives.trace import unrecorded
 from course_lib.exercises import EXERCISES, check
-from course_lib.exercises.checker import Case, grade
+from course_lib.exercises.toolkit.checker import Case, grade
 from tests.exercises.conftest import starts_ranks
 from tests.exercises.test_check import SOLUTIONS, define
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from course_lib.exercises.real_ranks import watch_real_ranks
+from course_lib.exercises.toolkit.real_ranks import watch_real_ranks
 
 
 def one_of_each():

@@ -17,10 +17,12 @@ from course_lib.experiments import (
     train_simulated,
 )
 from course_lib.experiments.planning.planner import GPUS, MODELS, Machines, Model, plan
-from course_lib.experiments.training.methods import METHODS, SHAMPOO_TOLERANCE, all_methods
+from course_lib.experiments.training.matrix_methods import SHAMPOO_TOLERANCE
+from course_lib.experiments.training.methods import METHODS, all_methods
 from course_lib.experiments.training.slow_link_methods import SLOW_LINK_METHODS
 from course_lib.memory import Allocations
 from course_lib.shampoo import SimulatedShampoo, tile
+from course_lib.shampoo.blocks import total_cost
 from course_lib.zero import memory_per_rank
 
 MODEL = Model(width=64, layers=6, vocabulary=100, context=16)
@@ -207,7 +209,9 @@ def test_activations():
 
 @pytest.mark.parametrize("size", [7, 16, 128])
 def test_shampoos_state_is_the_sum_over_its_blocks(size):
-    assert MODEL.shampoo_state(size) == sum(b.cost for s in MODEL.shapes for b in tile(s, size))
+    assert total_cost(MODEL.shapes, size) == sum(
+        b.cost for s in MODEL.shapes for b in tile(s, size)
+    )
 
 
 def test_within_one_node_a_step_waits_for_the_price_of_its_trace():

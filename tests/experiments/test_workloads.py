@@ -13,7 +13,7 @@ from course_lib.experiments import (
 
 
 @pytest.mark.parametrize("make", [digits_mlp, digits_conv, char_transformer])
-def test_a_workload_learns_and_deals_out_one_batch(make):
+def test_a_workload_learns_and_splits_one_batch(make):
     losses = train_plain(make(), partial(torch.optim.Adam, lr=0.01), 2, 30).losses
     assert losses[-1] < 0.8 * make().held_out_loss(make().model())
     halves = [make(batch_size=4).batch(1, rank, 2)[0] for rank in range(2)]
@@ -30,6 +30,6 @@ def test_the_transformer_is_tied_and_cannot_see_ahead():
 
 
 def test_measured_results_say_where_they_came_from():
-    assert "make bench" in load_measured("buckets").label
-    with pytest.raises(ValueError, match=r"There are: .*buckets"):
+    assert "make bench" in load_measured("slow_race").label
+    with pytest.raises(ValueError, match=r"There are: .*slow_race"):
         load_measured("../nonesuch")

@@ -8,7 +8,7 @@ from course_lib.collectives import Trace
 from course_lib.experiments import deep_linear
 from course_lib.muon import COEFFICIENTS, SimulatedMuon, hidden_matrices, newton_schulz
 from course_lib.views.muon import draw_iteration, draw_ways, iterate, iteration_stepper
-from course_lib.views.picture import format_bytes
+from course_lib.views.toolkit.picture import format_bytes
 
 
 def test_the_bars_are_the_singular_values_of_the_iterated_matrix():

@@ -8,9 +8,9 @@ from course_lib.shampoo import Shampoo, SimulatedShampoo
 from course_lib.views import as_shards, bars, by_owner, grid, side_by_side, table
 from course_lib.views.blocking import draw_heat_maps
 from course_lib.views.capstone import plot_samples
-from course_lib.views.picture import format_bytes, rank_colour
-from course_lib.views.plots import PURPLE
-from course_lib.views.sketch import PAGE
+from course_lib.views.toolkit.picture import format_bytes, rank_colour
+from course_lib.views.toolkit.plots import PURPLE
+from course_lib.views.toolkit.sketch import PAGE
 from tests.support import svg_of
 
 X = [torch.tensor([1.0, -0.0, -2.5, 1e8]), torch.tensor([4.0, 5.0, 6.0, float("nan")])]

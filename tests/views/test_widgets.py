@@ -23,11 +23,11 @@ from course_lib.views import (
     rounds,
     sharding,
     two_levels,
-    widgets,
     zero2,
     zero3,
 )
-from course_lib.views.sketch import WIDEST, Axes
+from course_lib.views.toolkit import widgets
+from course_lib.views.toolkit.sketch import WIDEST, Axes
 from course_lib.zero import flatten
 from tests.lessons.kernel import LESSONS
 from tests.support import cells, slow, svg_of
@@ -243,7 +243,7 @@ def test_what_does_not_fit_has_no_speed():
 
 
 def test_the_planners_models_have_the_sizes_on_their_labels():
-    for label, model in planning._MODELS.items():
+    for label, model in planning.MODELS.items():
         assert model.parameters == pytest.approx(1e9 * float(label.split()[0]), rel=0.04)
 
 

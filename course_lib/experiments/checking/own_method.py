@@ -27,7 +27,7 @@ class Trial:
     match: Match
     losses: list[float]  # held out, by step, on rank 0
     trace: Trace  # of all ranks, through all steps
-    ranks_agree: bool = True  # whether they end with the same weights as each other
+    ranks_agree: bool  # whether they end with the same weights as each other
 
 
 def try_method(

@@ -1,14 +1,22 @@
 """The list of demos, and how a real run of one is judged against its simulation."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
+
+import torch
 
 from course_lib.collectives import Flavour, Trace
 from course_lib.experiments.checking.comparison import check_twins, compare
 from course_lib.experiments.demos import zero2_demo
-from course_lib.experiments.demos.optimizer_demos import demo_of
-from course_lib.experiments.training.loops import by_step, last_state_bytes
+from course_lib.experiments.training.loops import (
+    by_step,
+    last_state_bytes,
+    train_real,
+    train_simulated,
+)
+from course_lib.experiments.training.method import Method
 from course_lib.experiments.training.methods import all_methods
 from course_lib.experiments.training.runs import Demo, Run
 
@@ -37,8 +45,24 @@ class Outcome:
 
 def demos() -> dict[str, Demo]:
     """The ZeRO-2 step's demo, and that of each method that has one."""
-    registered = {name: demo_of(method) for name, method in all_methods().items() if method.demo}
+    registered = {name: _demo_of(method) for name, method in all_methods().items() if method.demo}
     return {"zero2": zero2_demo.DEMO, **registered}
+
+
+def _demo_of(method: Method) -> Demo:
+    """It trains a small workload with both of the method's twins."""
+    assert method.demo is not None
+    (simulated, real), (workload, keywords) = method.twins, method.demo
+    # float64 keeps "within tolerance" a sharp test of the communication, on any hardware.
+    load = partial(workload, dtype=torch.float64)
+
+    def run_simulated(steps: Iterable[int], world_size: int) -> list[Run]:
+        return train_simulated(load(), partial(simulated, **keywords), world_size, steps)
+
+    def run_real(steps: Iterable[int], collectives: Flavour) -> Run:
+        return train_real(load(), partial(real, collectives=collectives, **keywords), steps)
+
+    return Demo(run_simulated, run_real, method.tolerance)
 
 
 def bytes_kept(names: Sequence[str], world_size: int, steps: int) -> int:

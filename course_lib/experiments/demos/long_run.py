@@ -27,7 +27,8 @@ from course_lib.experiments.training.loops import (
     train_simulated,
     whole_weights,
 )
-from course_lib.experiments.training.methods import WARM_UP, all_methods
+from course_lib.experiments.training.method import WARM_UP
+from course_lib.experiments.training.methods import all_methods
 from course_lib.experiments.training.runs import clock
 from course_lib.optimizers import GradScaler
 from course_lib.optimizers.agreement import check_agree

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from itertools import combinations
 
+from course_lib.experiments.checking.report import counted
 from course_lib.experiments.planning.planner import Machines, Model, plan, plannable
 
 __all__ = ["advise"]
@@ -51,7 +52,7 @@ def advise(
         return ""
     in_use = {_ZERO3: "zero3" in methods, _MIXED: precision == "mixed", _RECOMPUTE: recompute}
     unused = [option for option, is_used in in_use.items() if not is_used]
-    start = f"Nothing fits on {_ranks(world_size)}"
+    start = f"Nothing fits on {counted(world_size, 'rank')}"
 
     enough: list[tuple[str, ...]] = []
     for changes in (c for size in range(len(unused)) for c in combinations(unused, size + 1)):
@@ -67,16 +68,12 @@ def advise(
         if fits(unused, sizes[-1], count):
             ranks = next(n for n in sizes if fits(unused, n, count))
             fewer = f", with {count:,} tokens a rank at a time" if count < tokens else ""
-            return f"{start} With all three, it would fit on {_ranks(ranks)}{fewer}."
+            return f"{start} With all three, it would fit on {counted(ranks, 'rank')}{fewer}."
     return (
         f"{start} No number of ranks up to {sizes[-1]:,} is enough, because each must also hold a "
         "few whole blocks and the activations of one sequence. That needs GPUs with more memory, "
         "or blocks that are split among GPUs (tensor parallelism)."
     )
-
-
-def _ranks(count: int) -> str:
-    return f"{count:,} rank" + "s" * (count > 1)
 
 
 def _listed(options: Sequence[str]) -> str:

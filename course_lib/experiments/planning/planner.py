@@ -16,7 +16,6 @@ from course_lib.experiments.data.models import CharTransformer
 from course_lib.experiments.training.method import Method, Scale
 from course_lib.experiments.training.methods import all_methods
 from course_lib.muon import hidden_matrices
-from course_lib.shampoo.blocks import total_cost
 
 __all__ = ["GPUS", "MODELS", "Gpu", "Machines", "Model", "Plan", "plan", "plannable"]
 
@@ -81,10 +80,6 @@ class Model:
         """
         vectors = self.layers + _SAVED - 1 if recompute else _SAVED * self.layers
         return tokens * ((vectors + 2) * self.width * itemsize + _FLOAT * self.vocabulary)
-
-    def shampoo_state(self, block_size: int) -> int:
-        """The sum of every block's cost, without listing the blocks."""
-        return total_cost(self.shapes, block_size)
 
     def _on_meta(self) -> CharTransformer:
         with torch.device("meta"):

@@ -87,11 +87,10 @@ def train_real(
     for step in _numbers(steps, "real", show=r == 0):
         _set_lr(optimizer, lr, step)
         started = clock(device)
-        with run.trace, Trace() as this_step:
+        with run.trace:
             backward_and_step(loss_at(workload, model, step, r, world_size), optimizer, scaler)
         optimizer.zero_grad()
         run.seconds.append(clock(device) - started)
-        run.sent.append(this_step.total_bytes)
         state = optimizer.local_state() if keep_states else None
         memory = optimizer.memory()
         with whole_weights(optimizer):

@@ -15,13 +15,13 @@ import torch
 from course_lib.adacons import AdaCons, SimulatedAdaCons
 from course_lib.data_parallel import DataParallelOptimizer, SimulatedDataParallelOptimizer
 from course_lib.experiments.data.workloads import char_transformer, digits_conv, digits_mlp
-from course_lib.experiments.training.matrix_methods import MUON, SHAMPOO, SHAMPOO_TOLERANCE, SOAP
-from course_lib.experiments.training.method import WARM_UP, Costs, Method, Scale, Style
+from course_lib.experiments.training.matrix_methods import MUON, SHAMPOO, SOAP
+from course_lib.experiments.training.method import Costs, Method, Scale, Style
 from course_lib.experiments.training.slow_link_methods import SLOW_LINK_METHODS
 from course_lib.local_sgd import LocalSGD, SimulatedLocalSGD
 from course_lib.zero import SimulatedZero, Zero
 
-__all__ = ["METHODS", "SHAMPOO_TOLERANCE", "WARM_UP", "Method", "all_methods", "register"]
+__all__ = ["METHODS", "all_methods", "register"]
 
 METHODS: dict[str, Method] = {}
 

@@ -23,7 +23,6 @@ class Run:
     seconds: list[float] = field(default_factory=list)  # by step; real ranks only
     trace: Trace = field(default_factory=Trace)  # of all ranks, in a simulation
     held_bytes: int = 0  # parameters and optimizer state, between steps
-    sent: list[int] = field(default_factory=list)  # its own bytes, by step; from `train_real` only
 
 
 @dataclass(frozen=True)

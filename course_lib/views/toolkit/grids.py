@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from course_lib.collectives import chunk_size
-from course_lib.views.boxes import Box, draw_boxes
-from course_lib.views.picture import GREY, Picture, align, frame, rank_colour
+from course_lib.views.toolkit.boxes import Box, draw_boxes
+from course_lib.views.toolkit.picture import GREY, Picture, align, frame, rank_colour
 
 __all__ = ["Panel", "as_shards", "by_owner", "grid"]
 

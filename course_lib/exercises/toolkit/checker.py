@@ -10,12 +10,12 @@ from types import CodeType
 
 import torch
 
-from course_lib.exercises.cases import Case, Exercise, Stop
-from course_lib.exercises.costs import check_memory, check_traffic
-from course_lib.exercises.feedback import Feedback
-from course_lib.exercises.peeking import check_reads
-from course_lib.exercises.running import run
-from course_lib.exercises.values import check_number, check_tensors
+from course_lib.exercises.toolkit.cases import Case, Exercise, Stop
+from course_lib.exercises.toolkit.costs import check_memory, check_traffic
+from course_lib.exercises.toolkit.feedback import Feedback
+from course_lib.exercises.toolkit.peeking import check_reads
+from course_lib.exercises.toolkit.running import run
+from course_lib.exercises.toolkit.values import check_number, check_tensors
 from course_lib.threads import one_thread
 
 __all__: list[str] = []

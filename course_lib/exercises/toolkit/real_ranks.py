@@ -7,8 +7,8 @@ from typing import Any
 import torch.distributed as dist
 
 from course_lib.cluster import Cluster, DeadlockError, RankError
-from course_lib.exercises.cases import UNFIXED, Stop
-from course_lib.exercises.watching import Call, watching_calls
+from course_lib.exercises.toolkit.cases import UNFIXED, Stop
+from course_lib.exercises.toolkit.watching import Call, watching_calls
 from course_lib.views import Picture, table
 
 __all__: list[str] = []

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from course_lib.exercises.cases import Case, Stop, by_name
-from course_lib.exercises.provenance import Source
-from course_lib.exercises.replay import Change, Recording, Take, same
+from course_lib.exercises.toolkit.cases import Case, Stop, by_name
+from course_lib.exercises.toolkit.provenance import Source
+from course_lib.exercises.toolkit.replay import Change, Recording, Take, same
 
 __all__: list[str] = []
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from itertools import cycle
 
 from course_lib.collectives import Trace
-from course_lib.views.picture import GREY, Picture, align, format_bytes, frame, table
-from course_lib.views.sketch import Sketch, text_width
+from course_lib.views.toolkit.picture import GREY, Picture, align, format_bytes, frame, table
+from course_lib.views.toolkit.sketch import Sketch, text_width
 
 __all__ = ["bars", "traffic"]
 

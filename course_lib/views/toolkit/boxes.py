@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, zip_longest
 from typing import NamedTuple
 
-from course_lib.views.picture import rank_colour
-from course_lib.views.sketch import PAGE, WIDEST, Sketch, text_width
+from course_lib.views.toolkit.picture import rank_colour
+from course_lib.views.toolkit.sketch import PAGE, WIDEST, Sketch, text_width
 
 __all__: list[str] = []
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from html import escape
 from itertools import zip_longest
 
-from course_lib.views.picture import GREY, ROW, Picture, frame
+from course_lib.views.toolkit.picture import GREY, ROW, Picture, frame
 
 __all__ = ["side_by_side"]
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from course_lib.collectives import Trace
-from course_lib.exercises.cases import Budget, Case, Stop, by_name
+from course_lib.exercises.toolkit.cases import Budget, Case, Stop, by_name
 from course_lib.memory import held_bytes
 from course_lib.views import traffic
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from course_lib.exercises.cases import Stop
-from course_lib.exercises.profiling import profiled
+from course_lib.exercises.toolkit.cases import Stop
+from course_lib.exercises.toolkit.profiling import profiled
 
 __all__: list[str] = []
 
@@ -21,7 +21,8 @@ PLUMBING = (
     *("collectives.chunks", "collectives.flat", "zero.update"),  # pad, shard_of, adam_update, …
     *("cluster", "exercises", "memory", "threads", "torch_internals"),
     # A learner may look at what their function does.
-    *("experiments.checking", "views.charts", "views.grids", "views.picture"),
+    *("experiments.checking", "views.toolkit.charts"),
+    *("views.toolkit.grids", "views.toolkit.picture"),
 )
 # By exercise: what it may call besides the plumbing.
 ALLOWED: dict[str, tuple[str, ...]] = {

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 
-from course_lib.views.picture import Picture, frame
+from course_lib.views.toolkit.picture import Picture, frame
 
 __all__ = ["Sketch"]
 
@@ -64,8 +64,8 @@ class Sketch:
             f'<circle cx="{at[0]:.1f}" cy="{at[1]:.1f}" r="{radius}" fill="{colour}"/>'
         )
 
-    def arrow(self, start: Point, end: Point, colour: str, width: float = 2, dash: int = 0) -> None:
-        self.line([start, end], colour, width, dash)
+    def arrow(self, start: Point, end: Point, colour: str, width: float = 2) -> None:
+        self.line([start, end], colour, width)
         angle = math.atan2(end[1] - start[1], end[0] - start[0])
         left, right = (
             (end[0] - 9 * math.cos(angle + turn), end[1] - 9 * math.sin(angle + turn))

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from course_lib.views.picture import GREY, Picture, align, frame
-from course_lib.views.sketch import PAGE, Sketch, text_width
+from course_lib.views.toolkit.picture import GREY, Picture, align, frame
+from course_lib.views.toolkit.sketch import PAGE, Sketch, text_width
 
 __all__ = ["Span", "timeline"]
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from course_lib.exercises.cases import Case, Mistake, Stop, by_name
-from course_lib.exercises.running import marking_nan
+from course_lib.exercises.toolkit.cases import Case, Mistake, Stop, by_name
+from course_lib.exercises.toolkit.running import marking_nan
 from course_lib.experiments import compare
 from course_lib.views import grid, table
-from course_lib.views.picture import stack
+from course_lib.views.toolkit.picture import stack
 
 __all__: list[str] = []
 

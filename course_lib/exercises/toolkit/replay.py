@@ -19,8 +19,8 @@ from torch.overrides import TorchFunctionMode
 
 from course_lib.collectives import simulated
 from course_lib.collectives.trace import unrecorded
-from course_lib.exercises.profiling import profiled
-from course_lib.exercises.provenance import Provenance, Source
+from course_lib.exercises.toolkit.profiling import profiled
+from course_lib.exercises.toolkit.provenance import Provenance, Source
 
 __all__: list[str] = []
 

@@ -66,9 +66,11 @@ class Plot:
         display({"text/html": caption}, raw=True)
 
 
-def new_figure(panels: int = 1, height: float = 2.9, rows: int = 1) -> tuple[Figure, list[Any]]:
+def new_figure(
+    panels: int = 1, *, width: float | None = None, height: float = 2.9, rows: int = 1
+) -> tuple[Figure, list[Any]]:
     """Axes, row by row. It avoids pyplot, which would keep the figure and show it again."""
-    figure = Figure(figsize=(3.9 * panels, height * rows), layout="constrained", facecolor="white")
+    figure = Figure((width or 3.9 * panels, height * rows), layout="constrained", facecolor="white")
     axes = list(figure.subplots(rows, panels, squeeze=False).flat)
     for ax in axes:
         ax.spines[["top", "right"]].set_visible(False)
@@ -123,19 +125,12 @@ def loss_figure(
     losses: Mapping[str, Sequence[float]], styles: Iterable[dict[str, Any]], ylabel: str
 ) -> Figure:
     """A curve for each run, by step."""
-    figure, (ax,) = new_figure()
-    figure.set_figwidth(6)
+    figure, (ax,) = new_figure(width=6)
     for (label, values), style in zip(losses.items(), styles, strict=False):
         ax.plot(range(1, len(values) + 1), values, label=label, **style)
     ax.set(xlabel="step", ylabel=ylabel)
     ax.legend(fontsize=9, frameon=False)
     return figure
-
-
-def plot_seeds(ax: Any, x: Any, curves: Sequence[Any], label: str, style: dict[str, Any]) -> None:
-    """The median of several seeds' curves, in a band from their least to their greatest."""
-    ax.plot(x, numpy.median(curves, axis=0), label=label, lw=1.4, **style)
-    plot_band(ax, x, curves, style["color"], alpha=0.12)
 
 
 def plot_band(ax: Any, x: Any, curves: Sequence[Any], colour: str, alpha: float) -> None:

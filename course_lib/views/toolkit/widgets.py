@@ -7,7 +7,7 @@ from typing import Any
 import ipywidgets
 from IPython.display import display
 
-from course_lib.views.picture import Picture
+from course_lib.views.toolkit.picture import Picture
 
 __all__ = ["Explorer", "Stepper"]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from course_lib.exercises.feedback import Status
+from course_lib.exercises.toolkit.feedback import Status
 from course_lib.views import Picture
 
 __all__: list[str] = []

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from course_lib.collectives import Trace
-from course_lib.exercises import own_work
-from course_lib.exercises.cases import Case, Stop
-from course_lib.exercises.own_work import without_the_library
+from course_lib.exercises.toolkit import own_work
+from course_lib.exercises.toolkit.cases import Case, Stop
+from course_lib.exercises.toolkit.own_work import without_the_library
 from course_lib.experiments import compare
 from course_lib.torch_internals import tree_map_only
 from course_lib.views import Picture

@@ -1,0 +1,3 @@
+"""The checker, which knows no lesson. The assignments are checked with its parts too."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""What every lesson draws with: pictures, sketches, plots and widgets."""
+
+__all__: list[str] = []
