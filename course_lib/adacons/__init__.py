@@ -2,7 +2,12 @@
 
 from course_lib.adacons.alphas import Alphas, compute_alphas, consensus
 from course_lib.adacons.baseline import MeanOfNormalized
-from course_lib.adacons.plain import adacons_step, simulated_adacons_step
+from course_lib.adacons.plain import (
+    adacons_step,
+    simulated_adacons_step,
+    simulated_two_pass_step,
+    two_pass_step,
+)
 from course_lib.adacons.real import AdaCons
 from course_lib.adacons.simulated import SimulatedAdaCons
 
@@ -15,4 +20,6 @@ __all__ = [
     "compute_alphas",
     "consensus",
     "simulated_adacons_step",
+    "simulated_two_pass_step",
+    "two_pass_step",
 ]

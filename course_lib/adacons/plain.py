@@ -7,11 +7,10 @@ with the mean. `compute_alphas` sorts those, smooths them over steps, hands them
 and makes them add up to 1. By default it hands them back as the method's authors do, which can give
 a rank another rank's value; `unsort="inverse"` gives each its own.
 
-The alphas need ḡ, and the aggregate needs the alphas, so it seems that the gradient must be sent
-twice. But an all-to-all gives each rank one shard of *every* gradient, and the dot products and
-the aggregate can both be worked out shard by shard. So this sends hardly more than one all-reduce.
-
-`AdaCons` takes the same step, and can also do it with two all-reduces, as the authors do.
+The alphas need ḡ, and the aggregate needs the alphas, so the definition sends the gradient twice.
+That is `two_pass_step`. But an all-to-all gives each rank one shard of *every* gradient, and the
+dot products and the aggregate can both be worked out shard by shard. So `adacons_step` gets the
+same result for hardly more than one all-reduce. `AdaCons` can do either.
 """
 
 from collections.abc import Sequence
@@ -19,16 +18,16 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.optim import Optimizer
 
-from course_lib.adacons.alphas import Alphas, Unsort, compute_alphas, per_length, products
+from course_lib.adacons.alphas import EPS, Alphas, Unsort, compute_alphas, per_length, products
 from course_lib.collectives import real, simulated
 from course_lib.collectives.flat import copy_into, flatten, gradients
 from course_lib.collectives.real_group import rank_and_world_size
 from course_lib.threads import one_thread
 
-__all__ = ["adacons_step", "simulated_adacons_step"]
+__all__ = ["adacons_step", "simulated_adacons_step", "simulated_two_pass_step", "two_pass_step"]
 
 
-def adacons_step(
+def two_pass_step(
     params: Sequence[Tensor],  # the model's parameters
     optimizer: Optimizer,  # an ordinary one, over those
     last: Alphas | None,  # what the last step returned, or None at the first
@@ -36,6 +35,71 @@ def adacons_step(
     unsort: Unsort = "published",  # see `compute_alphas`
 ) -> Alphas:
     """Call it on every rank, after backward. Every rank gets the same alphas."""
+    r, N = rank_and_world_size()
+    smoothed = last.smoothed if last else None
+
+    # 1. The first pass: the mean gradient.
+    g = flatten(gradients(params))
+    total = real.all_reduce(g)
+
+    # 2. Share how well each rank agrees with it: ⟨ḡ, gᵢ⟩/‖gᵢ‖.
+    unit = g / (g.norm() + EPS)
+    raw = real.all_gather(total / N @ unit)
+
+    # 3. Sort, smooth, hand back, and divide by the sum.
+    alphas = compute_alphas(raw, smoothed, momentum, unsort)
+
+    # 4. The second pass: the aggregate, Σ αᵢ·gᵢ/‖gᵢ‖.
+    aggregate = real.all_reduce(alphas.normalized[r] * unit)
+
+    # 5. Step with it, in place of the rank's own gradient.
+    copy_into(gradients(params), aggregate)
+    optimizer.step()
+    return alphas
+
+
+@one_thread()
+def simulated_two_pass_step(
+    params: Sequence[Sequence[Tensor]],
+    optimizer: Sequence[Optimizer],
+    last: Sequence[Alphas | None],
+    momentum: float = 0.99,
+    unsort: Unsort = "published",
+) -> list[Alphas]:
+    """`two_pass_step` for all ranks. The first three arguments and the result are lists by rank."""
+    N = len(optimizer)
+    ranks = range(N)
+    smoothed = [own.smoothed if own else None for own in last]
+
+    # 1. The first pass: the mean gradient.
+    g = [flatten(gradients(params[r])) for r in ranks]
+    total = simulated.all_reduce(g)
+
+    # 2. Share how well each rank agrees with it: ⟨ḡ, gᵢ⟩/‖gᵢ‖.
+    unit = [g[r] / (g[r].norm() + EPS) for r in ranks]
+    raw = simulated.all_gather([total[r] / N @ unit[r] for r in ranks])
+
+    # 3. Sort, smooth, hand back, and divide by the sum.
+    alphas = [compute_alphas(raw[r], smoothed[r], momentum, unsort) for r in ranks]
+
+    # 4. The second pass: the aggregate, Σ αᵢ·gᵢ/‖gᵢ‖.
+    aggregate = simulated.all_reduce([alphas[r].normalized[r] * unit[r] for r in ranks])
+
+    # 5. Step with it, in place of the rank's own gradient.
+    for r in ranks:
+        copy_into(gradients(params[r]), aggregate[r])
+        optimizer[r].step()
+    return alphas
+
+
+def adacons_step(
+    params: Sequence[Tensor],
+    optimizer: Optimizer,
+    last: Alphas | None,
+    momentum: float = 0.99,
+    unsort: Unsort = "published",
+) -> Alphas:
+    """`two_pass_step` in one pass."""
     _, N = rank_and_world_size()
 
     # 1. Get a shard of every gradient. Row i is rank i's.

@@ -4,10 +4,11 @@ With two nodes of two ranks, the groups *within* nodes are {0, 1} and {2, 3}. Th
 them are {0, 2} and {1, 3}: each rank with its *counterparts*, which have its place in their nodes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from course_lib.collectives.real_group import RealGroup
@@ -62,6 +63,18 @@ class SimulatedNodes(SimulatedGroup):
     def across(self, *by_rank: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
         shares = (_places(values, self.ranks_per_node) for values in (self.members, *by_rank))
         return ((SimulatedGroup(members), *own) for members, *own in zip(*shares, strict=True))
+
+
+def in_groups(
+    collective: Callable[..., list[Tensor]],
+    groups: Callable[..., Iterator[tuple[Any, ...]]],  # a `SimulatedNodes`' `within` or `across`
+    tensors: Sequence[Tensor],
+) -> list[Tensor]:
+    """Call a simulated collective in each group. `tensors` and the result are lists by rank."""
+    results: dict[int, Tensor] = {}
+    for group, ranks, own in groups(range(len(tensors)), tensors):
+        results.update(zip(ranks, collective(own, process_group=group), strict=True))
+    return [results[r] for r in range(len(tensors))]
 
 
 def check_ranks_per_node(ranks_per_node: Any, world_size: int) -> None:

@@ -4,6 +4,8 @@ from course_lib.local_sgd.fragments import Flight, cut_into_fragments, plan_flig
 from course_lib.local_sgd.plain import local_sgd_step, simulated_local_sgd_step
 from course_lib.local_sgd.plain_diloco import (
     Global,
+    diloco_step,
+    simulated_diloco_step,
     simulated_streaming_step,
     simulated_two_level_step,
     streaming_step,
@@ -21,10 +23,12 @@ __all__ = [
     "Round",
     "SimulatedLocalSGD",
     "cut_into_fragments",
+    "diloco_step",
     "local_sgd_step",
     "lr_curve",
     "plan_flights",
     "plan_rounds",
+    "simulated_diloco_step",
     "simulated_local_sgd_step",
     "simulated_streaming_step",
     "simulated_two_level_step",

@@ -5,8 +5,8 @@ batch. So the ranks' weights drift apart. After a *round* of h such steps, they 
 and are the same again. That costs one all-reduce for h steps, where data parallelism makes h. Each
 rank keeps its own optimizer state, such as momentum, throughout.
 
-`LocalSGD` takes the same step. It also counts the rounds, and can average the optimizer's state
-too, or treat a round's change of the weights as the gradient of a second optimizer, as DiLoCo does.
+`LocalSGD` takes the same step. It also counts the rounds, and can average the optimizer's state.
+`plain_diloco.py` goes on to DiLoCo, which gives each round's change to a second optimizer.
 """
 
 from collections.abc import Sequence

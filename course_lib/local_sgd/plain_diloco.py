@@ -1,15 +1,15 @@
-"""Two ways to arrange DiLoCo, each as both twins. Read `plain.py` first.
+"""DiLoCo, and two ways to arrange it, each as both twins. Read `plain.py` first.
 
 DiLoCo keeps *global* weights, which are the same on all ranks. At a sync, an *outer* optimizer
-steps them with the gradient (global − the mean of the ranks' own weights).
+steps them with the gradient (global − the mean of the ranks' own weights). That is `diloco_step`.
 
 - With *two levels*, the ranks of a node train one model together, under ZeRO. At a sync, each
-  averages only its own shard, with its counterparts in the other nodes.
+  averages only its own shard, with its *replica group*: the owners of that shard in all the nodes.
 - *Streaming* syncs one *fragment* of the model at a time, and merges it a few steps after it left.
   Nothing needs the mean until then, so it can travel while training goes on. These twins compute
   the same numbers as if it did, but wait for it at once.
 
-`LocalSGD` takes the same steps, with `ranks_per_node`, or with `fragments` and `delay`.
+`LocalSGD` takes the same steps, with `outer`, and with `ranks_per_node` or `fragments` and `delay`.
 """
 
 from collections.abc import Sequence
@@ -20,17 +20,70 @@ from torch.optim import Optimizer
 
 from course_lib.collectives import RealNodes, SimulatedNodes, real, simulated
 from course_lib.collectives.flat import copy_into, flatten, gradients
+from course_lib.collectives.nodes import in_groups
 from course_lib.collectives.real_group import rank_and_world_size
 from course_lib.local_sgd.rank import Outer
 from course_lib.threads import one_thread
 
 __all__ = [
     "Global",
+    "diloco_step",
+    "simulated_diloco_step",
     "simulated_streaming_step",
     "simulated_two_level_step",
     "streaming_step",
     "two_level_step",
 ]
+
+
+def diloco_step(
+    params: Sequence[Tensor],  # the model's parameters
+    optimizer: Optimizer,  # the inner one, over those: AdamW in the paper
+    start: Tensor,  # the global weights, from which a round starts. At first, `flatten(params)`
+    outer: Optimizer,  # over `start`: SGD with Nesterov's momentum in the paper
+    ends_round: bool,  # true at every h-th step, and the same on every rank
+) -> None:
+    """Call it on every rank, after backward."""
+    _, N = rank_and_world_size()
+
+    # 1. Step on the rank's own gradient. Nothing is sent.
+    optimizer.step()
+
+    if ends_round:
+        # 2. Sum the ranks' weights.
+        total = real.all_reduce(flatten(params))
+
+        # 3. Their mean change is the outer gradient. The next round starts where it leads.
+        start.grad = start - total / N
+        outer.step()
+        copy_into(params, start)
+
+
+@one_thread()
+def simulated_diloco_step(
+    params: Sequence[Sequence[Tensor]],
+    optimizer: Sequence[Optimizer],
+    start: Sequence[Tensor],
+    outer: Sequence[Optimizer],
+    ends_round: bool,
+) -> None:
+    """`diloco_step` for all ranks. The first four arguments are lists by rank."""
+    N = len(optimizer)
+    ranks = range(N)
+
+    # 1. Step on the rank's own gradient. Nothing is sent.
+    for r in ranks:
+        optimizer[r].step()
+
+    if ends_round:
+        # 2. Sum the ranks' weights.
+        total = simulated.all_reduce([flatten(params[r]) for r in ranks])
+
+        # 3. Their mean change is the outer gradient. The next round starts where it leads.
+        for r in ranks:
+            start[r].grad = start[r] - total[r] / N
+            outer[r].step()
+            copy_into(params[r], start[r])
 
 
 class Global:
@@ -58,16 +111,18 @@ def two_level_step(
     ends_round: bool,
 ) -> None:
     """Call it on every rank, after backward."""
+    N, n = nodes.world_size, nodes.within.world_size
+
     # 1. Within the node, each owner steps its shard with the node's mean gradient.
     g = flatten(gradients(params))
     total = real.reduce_scatter(g, process_group=nodes.within)
-    shard.grad = total / nodes.within.world_size
+    shard.grad = total / n
     optimizer.step()
 
     # 2. Once a round, the owners of one shard average it across the nodes.
     if ends_round:
         total = real.all_reduce(shard, process_group=nodes.across)
-        agreed.mean = total / nodes.across.world_size
+        agreed.mean = total / (N // n)
         agreed.merge()
 
     # 3. Within the node, collect every owner's new weights.
@@ -85,27 +140,27 @@ def simulated_two_level_step(
     ends_round: bool,
 ) -> None:
     """`two_level_step` for all ranks. The first four arguments are lists by rank."""
+    N, n = nodes.world_size, nodes.ranks_per_node
+    ranks = range(N)
+
     # 1. Within the node, each owner steps its shard with the node's mean gradient.
-    for within, ranks in nodes.within(range(len(params))):
-        g = [flatten(gradients(params[r])) for r in ranks]
-        total = simulated.reduce_scatter(g, process_group=within)
-        for i, r in enumerate(ranks):
-            shard[r].grad = total[i] / within.world_size
-            optimizer[r].step()
+    g = [flatten(gradients(params[r])) for r in ranks]
+    total = in_groups(simulated.reduce_scatter, nodes.within, g)
+    for r in ranks:
+        shard[r].grad = total[r] / n
+        optimizer[r].step()
 
     # 2. Once a round, the owners of one shard average it across the nodes.
     if ends_round:
-        for across, ranks in nodes.across(range(len(params))):
-            total = simulated.all_reduce([shard[r] for r in ranks], process_group=across)
-            for i, r in enumerate(ranks):
-                agreed[r].mean = total[i] / across.world_size
-                agreed[r].merge()
+        total = in_groups(simulated.all_reduce, nodes.across, shard)
+        for r in ranks:
+            agreed[r].mean = total[r] / (N // n)
+            agreed[r].merge()
 
     # 3. Within the node, collect every owner's new weights.
-    for within, ranks in nodes.within(range(len(params))):
-        w = simulated.all_gather([shard[r] for r in ranks], process_group=within)
-        for i, r in enumerate(ranks):
-            copy_into(params[r], w[i])
+    w = in_groups(simulated.all_gather, nodes.within, shard)
+    for r in ranks:
+        copy_into(params[r], w[r])
 
 
 def streaming_step(

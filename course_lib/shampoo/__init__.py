@@ -3,7 +3,12 @@
 from course_lib.shampoo.blocks import Block, assign_blocks, matrix_shape, tile
 from course_lib.shampoo.checkpoint import Moments
 from course_lib.shampoo.order import BlockOrder
-from course_lib.shampoo.plain import shampoo_step, simulated_shampoo_step
+from course_lib.shampoo.plain import (
+    shampoo_block_step,
+    shampoo_step,
+    simulated_shampoo_block_step,
+    simulated_shampoo_step,
+)
 from course_lib.shampoo.real import Shampoo
 from course_lib.shampoo.simulated import SimulatedShampoo
 from course_lib.shampoo.update import BlockState, Settings, inverse_root, update_block
@@ -19,7 +24,9 @@ __all__ = [
     "assign_blocks",
     "inverse_root",
     "matrix_shape",
+    "shampoo_block_step",
     "shampoo_step",
+    "simulated_shampoo_block_step",
     "simulated_shampoo_step",
     "tile",
     "update_block",

@@ -7,14 +7,15 @@ were separate, and each block is given to one rank, its *owner*. Only the owner 
 state and computes its step, which is `update_block`. Every rank still holds all the weights, for
 forward and backward.
 
-The ranks own different numbers of elements, so the chunks are not equal as in lesson 01, and both
-collectives are told their `sizes`. Together they send as much as one all-reduce.
-
-`Shampoo` takes the same step, but is quicker, since it steps all blocks of one shape in one call.
+`shampoo_block_step` is just that, one block after another. It is slow, since each block takes two
+collectives, and the other ranks wait while its owner works. So `shampoo_step` lays all the blocks
+end to end by owner, for two collectives in all, whose chunks have unequal `sizes`. Either sends as
+much as one all-reduce. `Shampoo` is quicker still: it steps all blocks of one shape in one call.
 """
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from course_lib.collectives import real, simulated
@@ -24,18 +25,77 @@ from course_lib.shampoo.order import BlockOrder
 from course_lib.shampoo.update import BlockState, Settings, update_block
 from course_lib.threads import one_thread
 
-__all__ = ["shampoo_step", "simulated_shampoo_step"]
+__all__ = [
+    "shampoo_block_step",
+    "shampoo_step",
+    "simulated_shampoo_block_step",
+    "simulated_shampoo_step",
+]
 
-States = dict[int, BlockState]  # of one rank's blocks, numbered in the order of its chunk
+States = dict[int, BlockState]  # of the blocks that one rank owns
+
+
+@torch.no_grad()
+def shampoo_block_step(
+    W: Sequence[Tensor],  # the blocks of the weights: whole matrices, or views of their parts
+    G: Sequence[Tensor],  # this rank's gradient for each
+    states: States,  # an empty dict at the first step, which this fills
+    owners: Sequence[int],  # of each block
+    settings: Settings,  # the learning rate, and the rest
+) -> None:
+    """Call it on every rank, after backward."""
+    _, N = rank_and_world_size()
+
+    for i, owner in enumerate(owners):
+        # 1. The owner gets the block's summed gradient. The others get None.
+        total = real.reduce(G[i], dst=owner)
+
+        # 2. It updates L and R, and steps along L^(−1/4) m R^(−1/4).
+        if total is not None:
+            state = states.setdefault(i, BlockState.start(W[i], settings.shampoo_eps))
+            W[i].copy_(update_block(W[i], total / N, state, settings))
+
+        # 3. Every rank gets the new block.
+        new = real.broadcast(W[i], src=owner)
+        W[i].copy_(new)
+
+
+@one_thread()
+@torch.no_grad()
+def simulated_shampoo_block_step(
+    W: Sequence[Sequence[Tensor]],
+    G: Sequence[Sequence[Tensor]],
+    states: Sequence[States],
+    owners: Sequence[int],
+    settings: Settings,
+) -> None:
+    """`shampoo_block_step` for all ranks. The first three arguments are lists by rank."""
+    N = len(W)
+    ranks = range(N)
+
+    for i, owner in enumerate(owners):
+        # 1. The owner gets the block's summed gradient. The others get None.
+        totals = simulated.reduce([G[r][i] for r in ranks], dst=owner)
+
+        # 2. It updates L and R, and steps along L^(−1/4) m R^(−1/4).
+        for r, total in enumerate(totals):
+            if total is not None:
+                state = states[r].setdefault(i, BlockState.start(W[r][i], settings.shampoo_eps))
+                W[r][i].copy_(update_block(W[r][i], total / N, state, settings))
+
+        # 3. Every rank gets the new block.
+        new = simulated.broadcast([W[r][i] for r in ranks], src=owner)
+        for r in ranks:
+            W[r][i].copy_(new[r])
 
 
 def shampoo_step(
     params: Sequence[Tensor],  # the model's parameters
-    states: States,  # an empty dict at the first step, which this fills
-    order: BlockOrder,  # who owns each block
-    settings: Settings,  # the learning rate, and the rest
+    states: States,
+    order: BlockOrder,  # how they are cut into blocks, and who owns each
+    settings: Settings,
 ) -> None:
-    """Call it on every rank, after backward."""
+    """`shampoo_block_step` for a whole model, in two collectives."""
     r, N = rank_and_world_size()
 
     # 1. Lay out the blocks so that chunk r is rank r's.
@@ -90,6 +150,5 @@ def step_own_blocks(
 ) -> None:
     """Step each block of weights in `W`, in place, with its gradient in `G`. It sends nothing."""
     for i in range(len(W)):
-        if i not in states:
-            states[i] = BlockState.start(W[i], settings.shampoo_eps)
-        W[i].copy_(update_block(W[i], G[i], states[i], settings))
+        state = states.setdefault(i, BlockState.start(W[i], settings.shampoo_eps))
+        W[i].copy_(update_block(W[i], G[i], state, settings))

@@ -3,14 +3,14 @@
 SOAP keeps Shampoo's two factors, L and R, but uses only their eigenvectors. It rotates the gradient
 into that basis, runs Adam there, and rotates the step back. That is `update_block`.
 
-It needs whole blocks, just as Shampoo does. So the blocks, their owners and both collectives are
-those of `shampoo/plain.py`, and only what an owner does in between is new.
-
-`Soap` takes the same step, but is quicker, since it steps all blocks of one shape in one call.
+It needs whole blocks, just as Shampoo does. So both pairs of twins are those of `shampoo/plain.py`,
+and only what an owner does is new. `soap_block_step` takes one block after another, and `soap_step`
+takes a whole model in two collectives. `Soap` also steps all blocks of one shape in one call.
 """
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from course_lib.collectives import real, simulated
@@ -20,18 +20,74 @@ from course_lib.shampoo import BlockOrder
 from course_lib.soap.update import BlockState, Settings, update_block
 from course_lib.threads import one_thread
 
-__all__ = ["simulated_soap_step", "soap_step"]
+__all__ = ["simulated_soap_block_step", "simulated_soap_step", "soap_block_step", "soap_step"]
 
-States = dict[int, BlockState]  # of one rank's blocks, numbered in the order of its chunk
+States = dict[int, BlockState]  # of the blocks that one rank owns
+
+
+@torch.no_grad()
+def soap_block_step(
+    W: Sequence[Tensor],  # the blocks of the weights: whole matrices, or views of their parts
+    G: Sequence[Tensor],  # this rank's gradient for each
+    states: States,  # an empty dict at the first step, which this fills
+    owners: Sequence[int],  # of each block
+    settings: Settings,  # the learning rate, and the rest
+) -> None:
+    """Call it on every rank, after backward."""
+    _, N = rank_and_world_size()
+
+    for i, owner in enumerate(owners):
+        # 1. The owner gets the block's summed gradient. The others get None.
+        total = real.reduce(G[i], dst=owner)
+
+        # 2. The first gradient only sets the bases. With the later ones, Adam steps in those.
+        if total is not None and i not in states:
+            states[i] = BlockState.start(total / N, settings)
+        elif total is not None:
+            W[i].copy_(update_block(W[i], total / N, states[i], settings))
+
+        # 3. Every rank gets the new block.
+        new = real.broadcast(W[i], src=owner)
+        W[i].copy_(new)
+
+
+@one_thread()
+@torch.no_grad()
+def simulated_soap_block_step(
+    W: Sequence[Sequence[Tensor]],
+    G: Sequence[Sequence[Tensor]],
+    states: Sequence[States],
+    owners: Sequence[int],
+    settings: Settings,
+) -> None:
+    """`soap_block_step` for all ranks. The first three arguments are lists by rank."""
+    N = len(W)
+    ranks = range(N)
+
+    for i, owner in enumerate(owners):
+        # 1. The owner gets the block's summed gradient. The others get None.
+        totals = simulated.reduce([G[r][i] for r in ranks], dst=owner)
+
+        # 2. The first gradient only sets the bases. With the later ones, Adam steps in those.
+        for r, total in enumerate(totals):
+            if total is not None and i not in states[r]:
+                states[r][i] = BlockState.start(total / N, settings)
+            elif total is not None:
+                W[r][i].copy_(update_block(W[r][i], total / N, states[r][i], settings))
+
+        # 3. Every rank gets the new block.
+        new = simulated.broadcast([W[r][i] for r in ranks], src=owner)
+        for r in ranks:
+            W[r][i].copy_(new[r])
 
 
 def soap_step(
     params: Sequence[Tensor],  # the model's parameters
-    states: States,  # an empty dict at the first step, which this fills
-    order: BlockOrder,  # who owns each block
-    settings: Settings,  # the learning rate, and the rest
+    states: States,
+    order: BlockOrder,  # how they are cut into blocks, and who owns each
+    settings: Settings,
 ) -> None:
-    """Call it on every rank, after backward."""
+    """`soap_block_step` for a whole model, in two collectives."""
     r, N = rank_and_world_size()
 
     # 1. Each owner gets its blocks' summed gradient.

@@ -11,12 +11,7 @@ from course_lib.zero.plain import (
     zero2_step,
 )
 from course_lib.zero.plain_nodes import simulated_step_in_nodes, step_in_nodes
-from course_lib.zero.plain_stage3 import (
-    backward_layer,
-    forward_layer,
-    simulated_zero3_step,
-    zero3_step,
-)
+from course_lib.zero.plain_stage3 import simulated_zero3_step, zero3_step
 from course_lib.zero.real import Zero
 from course_lib.zero.simulated import SimulatedZero
 from course_lib.zero.update import Zero2State, adam_update, mlp, mlp_gradient
@@ -27,9 +22,7 @@ __all__ = [
     "Zero2State",
     "adam_update",
     "assign_tensors",
-    "backward_layer",
     "flatten",
-    "forward_layer",
     "memory_per_rank",
     "mlp",
     "mlp_gradient",

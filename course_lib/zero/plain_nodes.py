@@ -1,9 +1,9 @@
-"""One step of ZeRO in nodes, as both twins. Read `plain.py` first.
+"""One step of hybrid sharding, which PyTorch calls HSDP, as both twins. Read `plain.py` first.
 
 Ranks on one machine, a *node*, talk far faster than ranks on different ones. So each node shards
 the weights among its own n ranks, and all that crosses between nodes is one all-reduce of each
-shard, among the *counterparts* that own it. Every node then has the mean over all N ranks, and
-takes the same step. A rank keeps 1/n of the state, and not 1/N.
+shard, in the *replica group* of ranks that own it. Every node then has the mean over all N ranks,
+and takes the same step. A rank keeps 1/n of the state, and not 1/N.
 
 `Zero(..., ranks_per_node=n)` takes the same step.
 """
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from course_lib.collectives import RealNodes, SimulatedNodes, real, simulated
 from course_lib.collectives.flat import copy_into, flatten, gradients
+from course_lib.collectives.nodes import in_groups
 from course_lib.threads import one_thread
 
 __all__ = ["simulated_step_in_nodes", "step_in_nodes"]
@@ -33,9 +34,9 @@ def step_in_nodes(
 
     # 2. Across the nodes, the owners of one shard add their sums. Only this is slow.
     total = real.all_reduce(of_node, process_group=nodes.across)
-    shard.grad = total / nodes.world_size
 
-    # 3. Step the shard.
+    # 3. Step the shard with the mean.
+    shard.grad = total / nodes.world_size
     optimizer.step()
 
     # 4. Within the node, collect every owner's new weights.
@@ -51,23 +52,21 @@ def simulated_step_in_nodes(
     nodes: SimulatedNodes,
 ) -> None:
     """`step_in_nodes` for all ranks. The first three arguments are lists by rank."""
+    ranks = range(nodes.world_size)
+
     # 1. Within the node, each owner gets its shard of the node's summed gradient.
-    g, of_node = [flatten(gradients(own)) for own in params], []
-    for within, own in nodes.within(g):
-        of_node += simulated.reduce_scatter(own, process_group=within)
+    g = [flatten(gradients(params[r])) for r in ranks]
+    of_node = in_groups(simulated.reduce_scatter, nodes.within, g)
 
     # 2. Across the nodes, the owners of one shard add their sums. Only this is slow.
-    for across, own, shards in nodes.across(of_node, shard):
-        total = simulated.all_reduce(own, process_group=across)
-        for i in range(across.world_size):
-            shards[i].grad = total[i] / nodes.world_size
+    total = in_groups(simulated.all_reduce, nodes.across, of_node)
 
-    # 3. Step the shard.
-    for own in optimizer:
-        own.step()
+    # 3. Step the shard with the mean.
+    for r in ranks:
+        shard[r].grad = total[r] / nodes.world_size
+        optimizer[r].step()
 
     # 4. Within the node, collect every owner's new weights.
-    for within, shards, models in nodes.within(shard, params):
-        w = simulated.all_gather(shards, process_group=within)
-        for i in range(within.world_size):
-            copy_into(models[i], w[i])
+    w = in_groups(simulated.all_gather, nodes.within, shard)
+    for r in ranks:
+        copy_into(params[r], w[r])

@@ -13,7 +13,7 @@ from course_lib.views.toolkit.picture import GREY, ROW, Picture, frame
 __all__ = ["side_by_side"]
 
 _COMMUNICATES = re.compile(
-    r"\b(?:(?:simulated|real|background|wide|dist)\.\w+|send_right|\w*copy_from_rank_0)\("
+    r"\b(?:(?:simulated|real|background|wide|dist)\.\w+|in_groups|send_right|\w*copy_from_rank_0)\("
 )
 _CELL = f"padding:4px 8px;text-align:left;vertical-align:top;border-top:1px solid {GREY}55"
 _CODE = "margin:0;padding:0;background:none;font-size:12px;line-height:1.4;word-break:normal"
