@@ -242,7 +242,7 @@ def test_the_optimizer_takes_the_plain_twins_steps(ranks, name, world_size):
 @each_algorithm
 def test_a_step_sends_what_one_all_reduce_would(name):
     def make():
-        return nn.Sequential(nn.Flatten(), nn.Linear(6, 64), nn.Linear(64, 8, False))
+        return nn.Sequential(nn.Flatten(), nn.Linear(6, 8), nn.Linear(8, 4, False))
 
     N, package = 4, PLAIN[name][0]
     stepped = matrices(make()) if name in ("muon_step", "soap_block_step") else make().parameters()
