@@ -189,6 +189,7 @@ OPERATORS |= {
         *("allgather_into_tensor_coalesced_", "reduce_scatter_", "_reduce_scatter_base_"),
         *("reduce_scatter_tensor_coalesced_", "reduce_", "gather_", "scatter_", "alltoall_"),
         *("alltoall_base_", "barrier", "send", "recv_"),
+        *("recv_any_source_", "monitored_barrier_"),
     )
 }
 unbox_work = _take("torch.distributed:Work.unbox", _LINK)

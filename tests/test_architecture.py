@@ -19,7 +19,8 @@ LAYERS = [
     ALGORITHMS[-2:],  # they build on Shampoo's blocks
     ["experiments"],
     ["views"],
-    ["exercises", "assignments"],
+    ["exercises"],
+    ["assignments"],
     ["grading"],
     ["cli"],
 ]

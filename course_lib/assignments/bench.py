@@ -12,6 +12,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any, TypeVar
@@ -21,16 +22,14 @@ import torch.distributed as dist
 
 from course_lib.cluster import Cluster, DeadlockError, MismatchError, RankError
 from course_lib.collectives.cost import Link
+from course_lib.exercises.toolkit.feedback import Fault, is_unwritten
+from course_lib.exercises.toolkit.real_ranks import run_on
 
 __all__: list[str] = []
 
 Result = TypeVar("Result")
 
-NOT_WRITTEN = "It reached a part that is not written yet"
-
-
-class Fault(Exception):
-    """What is wrong with the learner's work, in words for the learner."""
+_NOT_WRITTEN = "It reached a part that is not written yet"
 
 
 class Bench(ExitStack):
@@ -63,19 +62,17 @@ class Bench(ExitStack):
             self._clusters[N] = self.enter_context(cluster)
         self._clusters[N].link = link
         notes, started, seconds = self.new_folder(), time.monotonic(), max(self._seconds_left, 1)
+        given = self.path, self.seed, notes, seconds, job, args
         try:
-            return self._clusters[N].run(
-                _on_a_rank, self.path, self.seed, notes, seconds, job, args
-            )
-        except RankError as error:
-            raise Fault(self._explain(error, notes)) from None
+            return run_on(self._clusters[N], _on_a_rank, [given] * N, partial(self._explain, notes))
         finally:
             self._seconds_left -= time.monotonic() - started
 
-    def _explain(self, error: RankError, notes: Path) -> str:
+    def _explain(self, notes: Path, error: RankError) -> Fault:
         if not isinstance(error, DeadlockError | MismatchError):
             if (raised := notes / f"raised-{error.rank}").exists():
-                return raised.read_text(encoding="utf-8")
+                text = raised.read_text(encoding="utf-8")
+                return Fault(text, None, "not attempted" if _NOT_WRITTEN in text else "failed")
             stacks = [path.read_text(errors="replace") for path in sorted(notes.glob("stack-*"))]
             if any(stacks):
                 line = re.compile(r'File ".*' + re.escape(self.path.name) + r'", (line .*)')
@@ -88,9 +85,9 @@ class Bench(ExitStack):
                     f"It was still running after {self.limit:g} seconds. Is there an endless "
                     "loop? On a very slow machine, raise --timeout."
                 )
-                return "\n".join([headline, *places])
+                return Fault("\n".join([headline, *places]))
         headline, _, rest = error.diagnosis.partition("\n")
-        return f"{headline}\n{textwrap.indent(rest, '  ')}"
+        return Fault(f"{headline}\n{textwrap.indent(rest, '  ')}")
 
 
 def _on_a_rank(
@@ -119,8 +116,8 @@ def _describe(error: BaseException, path: Path, rank: int) -> str:
     """The error, and the lines of the learner's own file that led to it."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
     places = [f"  line {frame.lineno}, in {frame.name}: {frame.line}" for frame in frames[-8:]]
-    if isinstance(error, NotImplementedError) and not error.args and frames:
-        return f"{NOT_WRITTEN}: {frames[-1].name}, on line {frames[-1].lineno}."
+    if is_unwritten(error) and frames:
+        return f"{_NOT_WRITTEN}: {frames[-1].name}, on line {frames[-1].lineno}."
     headline = f"Rank {rank} raised {type(error).__name__}: {error}"
     if isinstance(error, Fault | torch.OutOfMemoryError):
         # A learner's m and v are plain tensors, which the limit cannot tell from any others.

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from course_lib.assignments import data_parallel, muon, speedrun, zero
 from course_lib.assignments.assignment import Stage
-from course_lib.assignments.bench import NOT_WRITTEN, Bench, Fault
-from course_lib.assignments.report import Report, StageResult
+from course_lib.assignments.bench import Bench
+from course_lib.assignments.report import Report
 from course_lib.assignments.submission import broken_rule, read_submission
+from course_lib.exercises.toolkit.feedback import Fault, Feedback, Status
 from course_lib.threads import one_thread
 
 __all__ = ["ASSIGNMENTS", "check_assignment"]
@@ -22,7 +23,7 @@ def check_assignment(
     limit: float = 120,
     *,
     stages: Collection[int] = (),
-    on_result: Callable[[int, StageResult], None] | None = None,
+    on_result: Callable[[int, Feedback], None] | None = None,
 ) -> Report:
     """Mark a learner's file. Whatever is wrong with their code becomes feedback, and never raises.
 
@@ -43,33 +44,30 @@ def check_assignment(
         raise ValueError(
             f"This assignment has stages 1 to {len(by_number)}, and no stage {number}."
         )
-    problem, results = broken_rule(path), []
+    broken, results = broken_rule(path), []
     with Bench(path, seed, limit) as bench:
         for number in sorted(set(stages) or by_number):
             stage = by_number[number]
-            if problem:
-                results.append(StageResult(stage.name, "failed", stage.points, problem))
-            else:
-                results.append(_check_stage(stage, bench))
+            status, message = ("failed", broken) if broken else _check_stage(stage, bench)
+            results.append(Feedback(stage.name, status, message, out_of=stage.points))
             if on_result:
                 on_result(number, results[-1])
         return Report(results, bench.kept.get("score"), bench.kept.get("clock"))
 
 
-def _check_stage(stage: Stage, bench: Bench) -> StageResult:
+def _check_stage(stage: Stage, bench: Bench) -> tuple[Status, str]:
     bench.start_stage()
     for N in stage.ranks:
         try:
             measured = stage.check(bench, N)
         except Fault as fault:
-            _, unwritten, place = str(fault).partition(NOT_WRITTEN)
-            if unwritten:
-                return StageResult(stage.name, "not attempted", stage.points, unwritten + place)
+            if fault.status == "not attempted":
+                return fault.status, fault.message
             where = f"On {N} ranks:"
             if stage.also_on_two and bench.has_time and _passes_on_two(stage, bench):
                 where = f"It passes on two ranks, which hide many mistakes, but not on {N}:"
-            return StageResult(stage.name, "failed", stage.points, f"{where}\n{fault}")
-    return StageResult(stage.name, "passed", stage.points, measured)
+            return "failed", f"{where}\n{fault}"
+    return "passed", measured
 
 
 def _passes_on_two(stage: Stage, bench: Bench) -> bool:

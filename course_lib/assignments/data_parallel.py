@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch import nn
 
 from course_lib.assignments.assignment import Assignment, Stage
-from course_lib.assignments.bench import Bench, Fault
-from course_lib.assignments.models import Tower, loss_of, seeded
-from course_lib.assignments.traffic import Call, all_reduce_bytes, bytes_sent, watching_traffic
+from course_lib.assignments.bench import Bench
+from course_lib.assignments.models import Tower, loss_of, one_all_reduce, seeded
 from course_lib.assignments.values import Values, close, copied, side_by_side
+from course_lib.exercises.toolkit.feedback import Fault
+from course_lib.exercises.toolkit.traffic import Call, bytes_sent, watching_traffic
 
 __all__: list[str] = []
 
@@ -102,7 +103,7 @@ def _checked_run(bench: Bench, N: int, job: _Job) -> tuple[list[list[Call]], lis
         earlier = means
     sizes = [p.nbytes for p in model.parameters() if p.requires_grad]
     steps = [calls for steps in by_rank for _, calls in steps]
-    one = all_reduce_bytes(sum(sizes), N)
+    one = one_all_reduce(sum(sizes), N)
     if (most := max(map(bytes_sent, steps))) > _SPARE_BYTES * one:
         raise Fault(
             f"The gradients are right, but a rank sent {most:,.0f} bytes in a step, and one "
@@ -160,7 +161,7 @@ def broadcast(bench: Bench, N: int) -> str:
 
 def average(bench: Bench, N: int) -> str:
     steps, sizes = _checked_run(bench, N, _Job(bench.seed))
-    ratio = max(map(bytes_sent, steps)) / all_reduce_bytes(sum(sizes), N)
+    ratio = max(map(bytes_sent, steps)) / one_all_reduce(sum(sizes), N)
     return f"Every gradient is the mean. A step sends {ratio:.2f}× the bytes of one all-reduce."
 
 
@@ -201,9 +202,9 @@ def overlap(bench: Bench, N: int) -> str:
     try:
         _checked_run(bench, N, _Job(bench.seed, 2_000, alike=True, path=turned))
     except Fault as fault:
-        raise Fault(
+        raise fault.introduced(
             "It fails when the ranks' gradients become ready in different orders. Collectives pair "
-            f"up by their order alone, so every rank must start its buckets in one order.\n{fault}"
+            "up by their order alone, so every rank must start its buckets in one order."
         ) from None
     return f"{share:.0%} of the bytes travelled while backward went on, in one order on all ranks."
 
@@ -218,9 +219,9 @@ def unused(bench: Bench, N: int) -> str:
     try:
         _checked_run(bench, N, _Job(bench.seed, 10_000, alike=True, path=some))
     except Fault as fault:
-        raise Fault(
+        raise fault.introduced(
             "Here the ranks leave different parameters unused. So when backward ends, one may have "
-            f"started all of its buckets, and another none.\n{fault}"
+            "started all of its buckets, and another none."
         ) from None
     return "A parameter that some ranks used has the mean, and one that none used has no gradient."
 

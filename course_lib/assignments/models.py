@@ -10,6 +10,11 @@ from torch import Tensor, nn
 __all__: list[str] = []
 
 INPUTS, OUTPUTS = 7, 5
+WRONG_MEANS = {
+    "summed": "The gradients were summed, and not averaged.",
+    "halved": "The sum of the gradients was divided by 2, and not by the number of ranks.",
+    "alone": "The rank stepped with its own gradient alone.",
+}
 
 
 @contextmanager
@@ -28,6 +33,20 @@ def loss_of(
     with seeded(seed, step, rank):
         x, y = torch.randn(size, INPUTS), torch.randn(size, OUTPUTS)
     return (forward(x) - y).square().mean()
+
+
+def one_all_reduce(size: int, N: int) -> float:
+    """The bytes that each rank sends in an all-reduce of `size` bytes, with no padding."""
+    return 2 * size * (N - 1) / N
+
+
+def backward_for_all(
+    model: nn.Module, seed: int, step: int, N: int, size: int, mistake: str
+) -> None:
+    """Add the mean of N ranks' gradients to `.grad`, unless `mistake` is in `WRONG_MEANS`."""
+    divisor = {"summed": 1, "halved": 2, "alone": 1}.get(mistake, N)
+    for rank in range(1 if mistake == "alone" else N):
+        (loss_of(model, seed, step, rank, size) / divisor).backward()
 
 
 class Residual(nn.Module):

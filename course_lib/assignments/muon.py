@@ -1,6 +1,5 @@
 """The checks of assignment 3: distributed Muon, within budgets of bytes and balance."""
 
-import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,11 +11,22 @@ import torch.distributed as dist
 
 from course_lib.assignments.arithmetic import Arithmetic
 from course_lib.assignments.assignment import Assignment, Stage
-from course_lib.assignments.bench import Bench, Fault
-from course_lib.assignments.models import OUTPUTS, Residual, Tower, loss_of, seeded
-from course_lib.assignments.traffic import Call, all_reduce_bytes, bytes_sent, watching_traffic
+from course_lib.assignments.bench import Bench
+from course_lib.assignments.models import (
+    OUTPUTS,
+    WRONG_MEANS,
+    Residual,
+    Tower,
+    backward_for_all,
+    loss_of,
+    one_all_reduce,
+    seeded,
+)
 from course_lib.assignments.values import History, check_history, weights_of
 from course_lib.cluster.limits.memory import MemoryLimit
+from course_lib.exercises.toolkit.costs import greedy_load
+from course_lib.exercises.toolkit.feedback import Fault
+from course_lib.exercises.toolkit.traffic import Call, bytes_sent, watching_traffic
 from course_lib.muon import newton_schulz
 
 __all__: list[str] = []
@@ -82,9 +92,7 @@ def _expected(seed: int, kind: _Kind, N: int, mistake: str = "") -> History:
     model = _model(seed, kind)
     history, momenta = [weights_of(model)], [torch.zeros_like(p) for p in _trained(model)]
     for step in range(_STEPS):
-        for rank in range(1 if mistake == "alone" else N):
-            divisor = {"summed": 1, "halved": 2, "alone": 1}.get(mistake, N)
-            (loss_of(model, seed, step, rank, _BATCH) / divisor).backward()
+        backward_for_all(model, seed, step, N, _BATCH, mistake)
         for p, M in zip(_trained(model), momenta, strict=True):
             assert p.grad is not None
             M.lerp_(p.grad, 1 - _MOMENTUM)
@@ -104,10 +112,7 @@ def _checked_run(bench: Bench, N: int, kind: _Kind = "mixed") -> Sequence[_Run]:
     """Stages 1 to 4 look at different sides of one run."""
     if (key := f"{N} {kind}") not in bench.kept:
         runs = bench.run(N, _train, bench.seed, kind)
-        hints = {
-            "summed": "The gradients were summed, and not averaged.",
-            "halved": "The sum of the gradients was divided by 2, and not by the number of ranks.",
-            "alone": "The rank stepped with its own gradient alone.",
+        hints = WRONG_MEANS | {
             "no look-ahead": "The step follows M itself. It should look ahead, as X does.",
             "no scale": "A matrix's step lacks its factor of 0.2 √max(rows, columns).",
             "no momentum": "The momentum is forgotten between steps.",
@@ -161,16 +166,14 @@ def owners(bench: Bench, N: int) -> str:
 
 def _balanced(bench: Bench, N: int, kind: _Kind, hint: str) -> float:
     """The busiest rank's work, as a multiple of an even share."""
-    runs, loads = _checked_run(bench, N, kind), [0] * N
-    for cost in sorted(_costs(bench.seed, kind), reverse=True):
-        heapq.heapreplace(loads, loads[0] + cost)
-    busiest, budget = max(run.work for run in runs), int(_SPARE_BALANCE * max(loads))
+    runs, costs = _checked_run(bench, N, kind), _costs(bench.seed, kind)
+    busiest, budget = max(run.work for run in runs), int(_SPARE_BALANCE * greedy_load(costs, N))
     if busiest > budget:
         raise Fault(
             f"The work is not balanced. The busiest rank does {busiest:,} operations, and the "
             f"budget is {budget:,}. {hint}\n{_loads(runs)}"
         )
-    return busiest * N / sum(loads)
+    return busiest * N / sum(costs)
 
 
 def balance(bench: Bench, N: int) -> str:
@@ -182,7 +185,7 @@ def balance(bench: Bench, N: int) -> str:
 
 def _bytes_ratio(runs: Sequence[_Run], model_bytes: int) -> float:
     N = len(runs)
-    ratio = sum(bytes_sent(run.calls) for run in runs) / N / all_reduce_bytes(model_bytes, N)
+    ratio = sum(bytes_sent(run.calls) for run in runs) / N / one_all_reduce(model_bytes, N)
     if ratio > _SPARE_BYTES:
         raise Fault(
             f"A step sends {ratio:.2f}× the bytes of one all-reduce of the model, and the budget "
@@ -204,7 +207,9 @@ def traffic(bench: Bench, N: int) -> str:
     try:
         _checked_run(bench, N, "two matrices")
     except Fault as fault:
-        raise Fault(f"This model has only two matrices, so a rank may own none.\n{fault}") from None
+        raise fault.introduced(
+            "This model has only two matrices, so a rank may own none."
+        ) from None
     return f"A step sends {ratio:.2f}× the bytes of one all-reduce, in {most} calls."
 
 

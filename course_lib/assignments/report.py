@@ -2,39 +2,17 @@
 
 import textwrap
 from dataclasses import dataclass
-from typing import Literal
 
-__all__ = ["Report", "StageResult"]
+from course_lib.exercises.toolkit.feedback import Feedback
 
-Status = Literal["passed", "failed", "not attempted"]
-
-
-@dataclass(frozen=True)
-class StageResult:
-    name: str
-    status: Status
-    out_of: int
-    message: str
-
-    @property
-    def points(self) -> int:
-        return self.out_of if self.status == "passed" else 0
-
-    def __str__(self) -> str:
-        """Sentences are wrapped. Tables and tracebacks, which are indented, are left alone."""
-        lines = [
-            line if line.startswith(" ") else textwrap.fill(line, 92, break_on_hyphens=False)
-            for line in self.message.splitlines()
-        ]
-        message = textwrap.indent("\n".join(lines), "    ")
-        return f"{self.name}: {self.status}, {self.points} of {self.out_of} points\n{message}"
+__all__ = ["Report", "stage_text"]
 
 
 @dataclass(frozen=True)
 class Report:
     """It is true only if every stage that was checked has passed."""
 
-    stages: list[StageResult]
+    stages: list[Feedback]
     score: float | None = None  # a speedrun's modelled seconds, if it reached the loss
     clock: float | None = None  # the seconds that the same run took, which earn no marks
 
@@ -47,4 +25,14 @@ class Report:
         return sum(stage.out_of for stage in self.stages)
 
     def __bool__(self) -> bool:
-        return all(stage.status == "passed" for stage in self.stages)
+        return all(self.stages)
+
+
+def stage_text(stage: Feedback) -> str:
+    """For a terminal. Sentences are wrapped, but not tables and tracebacks, which are indented."""
+    lines = [
+        line if line.startswith(" ") else textwrap.fill(line, 92, break_on_hyphens=False)
+        for line in stage.message.splitlines()
+    ]
+    message = textwrap.indent("\n".join(lines), "    ")
+    return f"{stage.name}: {stage.status}, {stage.points} of {stage.out_of} points\n{message}"

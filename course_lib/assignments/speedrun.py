@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from course_lib.assignments.arithmetic import Arithmetic
 from course_lib.assignments.assignment import Assignment, Stage
-from course_lib.assignments.bench import Bench, Fault
+from course_lib.assignments.bench import Bench
 from course_lib.assignments.speedrun_job import (
     LINK,
     MEMORY,
@@ -21,8 +21,9 @@ from course_lib.assignments.speedrun_job import (
     TARGET,
     Job,
 )
-from course_lib.assignments.traffic import bytes_sent, watching_traffic
 from course_lib.cluster.limits.memory import MemoryLimit
+from course_lib.exercises.toolkit.feedback import Fault
+from course_lib.exercises.toolkit.traffic import bytes_sent, watching_traffic
 
 __all__: list[str] = []
 

@@ -6,7 +6,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from course_lib.assignments.bench import Fault
+from course_lib.exercises.toolkit.feedback import Fault
 
 __all__: list[str] = []
 

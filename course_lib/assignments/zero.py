@@ -14,11 +14,21 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from course_lib.assignments.assignment import Assignment, Stage
-from course_lib.assignments.bench import Bench, Fault
-from course_lib.assignments.models import INPUTS, OUTPUTS, Residual, loss_of, seeded
-from course_lib.assignments.traffic import all_reduce_bytes, bytes_sent, watching_traffic
+from course_lib.assignments.bench import Bench
+from course_lib.assignments.models import (
+    INPUTS,
+    OUTPUTS,
+    WRONG_MEANS,
+    Residual,
+    backward_for_all,
+    loss_of,
+    one_all_reduce,
+    seeded,
+)
 from course_lib.assignments.values import History, Values, check_history, copied, weights_of
 from course_lib.cluster.limits.memory import MemoryLimit
+from course_lib.exercises.toolkit.feedback import Fault
+from course_lib.exercises.toolkit.traffic import bytes_sent, watching_traffic
 
 __all__: list[str] = []
 
@@ -131,9 +141,7 @@ def _expected(seed: int, ranks_by_step: Sequence[int], mistake: str = "") -> His
     model = _model(seed)
     optimizer, history = torch.optim.Adam(model.parameters(), **_ADAM), [weights_of(model)]
     for step, N in enumerate(ranks_by_step):
-        for rank in range(1 if mistake == "alone" else N):
-            divisor = {"summed": 1, "halved": 2, "alone": 1}.get(mistake, N)
-            (loss_of(model, seed, step, rank, _BATCH) / divisor).backward()
+        backward_for_all(model, seed, step, N, _BATCH, mistake)
         if step == len(ranks_by_step) - 1:
             for state in optimizer.state.values():
                 for key in {"no count": ["step"], "no state": list(state)}.get(mistake, []):
@@ -153,12 +161,9 @@ def _stage(stage: int, bench: Bench, N: int) -> str:
             hint = (
                 "Something used a tensor whose storage is freed. Is a layer gathered for backward?"
             )
-            raise Fault(f"{hint}\n{fault}") from None
+            raise fault.introduced(hint) from None
         raise
-    hints = {
-        "summed": "The gradients were summed, and not averaged.",
-        "halved": "The sum of the gradients was divided by 2, and not by the number of ranks.",
-        "alone": "The rank stepped with its own gradient alone.",
+    hints = WRONG_MEANS | {
         "kept": "The last step's gradient is still there. step() must clear it.",
         "no count": "Adam's bias correction needs the number of steps so far.",
         "no state": "Adam's m and v are forgotten between steps.",
@@ -167,7 +172,7 @@ def _stage(stage: int, bench: Bench, N: int) -> str:
     check_history(histories, train(), {hint: partial(train, key) for key, hint in hints.items()})
 
     model = _model(bench.seed)
-    one = all_reduce_bytes(sum(p.nbytes for p in model.parameters()), N)
+    one = one_all_reduce(sum(p.nbytes for p in model.parameters()), N)
     ratio, budget = sum(sent) / N / one, (1.5 if stage == 3 else 1) * _SPARE_BYTES
     if ratio > budget:
         raise Fault(
@@ -211,7 +216,7 @@ def _resume(stage: int, bench: Bench, N: int) -> str:
         story = f"It saved after step 2. Then it failed on the {then} ranks that loaded the files."
         if not any(known in str(fault) for known in ("Out of memory", *hints.values())):
             story += " Their shards have other bounds, and other padding."
-        raise Fault(f"{story}\n{fault}") from None
+        raise fault.introduced(story) from None
     return f"A checkpoint of {size / 1e6:.1f} MB resumes on 4 ranks from 3, and on 3 from 4."
 
 

@@ -3,8 +3,10 @@
 import argparse
 from pathlib import Path
 
-from course_lib.assignments import StageResult, check_assignment
+from course_lib.assignments import check_assignment
+from course_lib.assignments.report import stage_text
 from course_lib.cli.arguments import positive
+from course_lib.exercises import Feedback
 
 __all__: list[str] = []
 
@@ -20,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Returns 1 unless every stage that was checked has passed."""
 
-    def show(number: int, result: StageResult) -> None:
-        print(f"Stage {number}, {result}\n", flush=True)
+    def show(number: int, result: Feedback) -> None:
+        print(f"Stage {number}, {stage_text(result)}\n", flush=True)
 
     stages = args.stage or ()
     report = check_assignment(args.file, args.seed, args.timeout, stages=stages, on_result=show)

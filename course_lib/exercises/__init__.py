@@ -39,7 +39,7 @@ _LESSONS = (
     compression,
     two_levels,
 )
-EXERCISES = {name: cases for lesson in _LESSONS for name, cases in lesson.EXERCISES.items()}
+EXERCISES = {cases.__name__: cases for lesson in _LESSONS for cases in lesson.EXERCISES}
 
 
 def check(fn: Callable[..., object], name: str | None = None, *, seed: int = 0) -> Feedback:

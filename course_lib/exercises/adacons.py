@@ -1,14 +1,14 @@
 """Lesson 07's exercises."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
-from course_lib.exercises.collectives import all_reduce_bytes, inputs
-from course_lib.exercises.toolkit.cases import Budget, Case, Exercise, Mistake
-from course_lib.exercises.toolkit.real_ranks import check_cost, watch_real_ranks
+from course_lib.exercises.toolkit.cases import Budget, Case, Function, Mistake, inputs
+from course_lib.exercises.toolkit.costs import all_reduce_bytes, check_cost
+from course_lib.exercises.toolkit.real_ranks import watch_real_ranks
 from course_lib.experiments import compare
 
 __all__: list[str] = []
@@ -81,7 +81,7 @@ def geometric_median(generator: Generator) -> Iterator[Case]:
     dominate the mean.
     """
 
-    def drive(fn: Callable[..., Any], g: list[Tensor], iterations: int) -> list[Any]:
+    def drive(fn: Function, g: list[Tensor], iterations: int) -> list[Any]:
         N = len(g)
         results, calls = watch_real_ranks(fn, [(own, iterations) for own in g])
         if compare([_median(torch.stack(g), iterations)] * N, results):
@@ -137,7 +137,4 @@ def hand_back(generator: Generator) -> Iterator[Case]:
         )
 
 
-EXERCISES: dict[str, Exercise] = {
-    cases.__name__: cases
-    for cases in (mean_of_normalized, raw_from_shards, geometric_median, hand_back)
-}
+EXERCISES = (mean_of_normalized, raw_from_shards, geometric_median, hand_back)

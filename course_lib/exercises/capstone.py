@@ -1,15 +1,24 @@
 """Lesson 09's exercises."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
-from course_lib.exercises.collectives import all_reduce_bytes, fewest_bytes, inputs
-from course_lib.exercises.toolkit.cases import UNFIXED, Budget, Case, Exercise, Mistake, Stop
-from course_lib.exercises.toolkit.real_ranks import check_cost, watch_real_ranks
+from course_lib.exercises.toolkit.cases import (
+    UNFIXED,
+    Budget,
+    Case,
+    Function,
+    Mistake,
+    inputs,
+)
+from course_lib.exercises.toolkit.costs import all_reduce_bytes, check_cost, fewest_bytes
+from course_lib.exercises.toolkit.feedback import Fault
+from course_lib.exercises.toolkit.real_ranks import watch_real_ranks
+from course_lib.exercises.toolkit.traffic import whole_bytes_sent
 from course_lib.experiments import compare
 
 __all__: list[str] = []
@@ -83,11 +92,7 @@ def half_precision_mean(generator: Generator) -> Iterator[Case]:
             (g,),
             [mean] * n,
             [
-                Mistake(
-                    [torch.as_tensor(overflowed).float()] * n,
-                    UNFIXED,
-                    True,
-                ),
+                Mistake([torch.as_tensor(overflowed).float()] * n, UNFIXED, True),
                 Mistake([mean.half()] * n, "Turn the result back into float32."),
             ],
             Budget(
@@ -105,16 +110,16 @@ def one_bit_vote(generator: Generator) -> Iterator[Case]:
     ranks. Lesson 13 sends rounded gradients in the same way.
     """
 
-    def drive(fn: Callable[..., Any], g: list[Tensor], right: list[Tensor]) -> list[Any]:
+    def drive(fn: Function, g: list[Tensor], right: list[Tensor]) -> list[Any]:
         N, psi = len(g), len(g[0])
         results, calls = watch_real_ranks(fn, [(own,) for own in g])
         results = [own.float() if isinstance(own, Tensor) else own for own in results]
         if isinstance(results[0], Tensor) and results[0].numel() > psi:
-            raise Stop(f"It returned {results[0].numel()} numbers for {psi}. Cut off the padding.")
+            raise Fault(f"It returned {results[0].numel()} numbers for {psi}. Cut off the padding.")
         if compare(right, results):
             hint = (
                 "A bool or an int8 takes a whole byte, so pack eight votes into each."
-                if sum(call.sent for call in calls[0]) >= psi * (N - 1) // N
+                if whole_bytes_sent(calls[0]) >= psi * (N - 1) // N
                 else "Gathering everyone's votes costs more with every rank. Let each rank count "
                 "the votes for one shard."
             )
@@ -147,6 +152,4 @@ def one_bit_vote(generator: Generator) -> Iterator[Case]:
         )
 
 
-EXERCISES: dict[str, Exercise] = {
-    cases.__name__: cases for cases in (fewest_ranks, smallest_h, half_precision_mean, one_bit_vote)
-}
+EXERCISES = (fewest_ranks, smallest_h, half_precision_mean, one_bit_vote)

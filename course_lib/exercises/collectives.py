@@ -8,41 +8,23 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from course_lib.collectives import chunk_size, pad
-from course_lib.exercises.toolkit.cases import UNFIXED, Budget, Case, Exercise, Mistake, Stop
-from course_lib.exercises.toolkit.real_ranks import Function, watch_real_ranks
-from course_lib.exercises.toolkit.watching import Call
+from course_lib.collectives import pad
+from course_lib.exercises.toolkit.cases import (
+    UNFIXED,
+    Budget,
+    Case,
+    Function,
+    Mistake,
+    inputs,
+)
+from course_lib.exercises.toolkit.costs import all_reduce_bytes, fewest_bytes
+from course_lib.exercises.toolkit.feedback import Fault
+from course_lib.exercises.toolkit.real_ranks import watch_real_ranks
+from course_lib.exercises.toolkit.traffic import Call
 from course_lib.experiments import compare
 from course_lib.views import table
 
 __all__: list[str] = []
-
-_FLOAT = 4  # bytes
-
-
-def inputs(
-    generator: Generator, *sizes: tuple[int, int]
-) -> Iterator[tuple[str, int, list[Tensor]]]:
-    """A list by rank for each (ranks, length). The first is integers, for legible feedback."""
-    for place, (n, length) in enumerate(sizes):
-        values = torch.randn(n, length, generator=generator)
-        # Two ranks with the same numbers would hide which of them a result came from.
-        while place == 0 and (values.frac().any() or len(values.unique(dim=0)) < n):
-            values = torch.randint(1, 10, (n, length), generator=generator).float()
-        yield f"{n} ranks, {length} elements on each", n, [row.clone() for row in values]
-
-
-def all_reduce_bytes(numel: int, world_size: int) -> int:
-    """What each rank sends in an all-reduce of float32."""
-    return 2 * (world_size - 1) * chunk_size(numel, world_size) * _FLOAT
-
-
-def fewest_bytes(numel: int, world_size: int) -> int:
-    """What the ranks must send between them, by any method, to give all of them a float32 sum.
-
-    Each element takes N − 1 messages to be added up, and N − 1 more to reach everyone.
-    """
-    return 2 * (world_size - 1) * numel * _FLOAT
 
 
 def average(generator: Generator) -> Iterator[Case]:
@@ -54,7 +36,6 @@ def average(generator: Generator) -> Iterator[Case]:
     for description, n, x in inputs(generator, (4, 8), (3, 7), (8, 50), (4, 2), (1, 3)):
         total = torch.stack(x).sum(dim=0)
         too_large = f"{n}× too large: summed, not averaged?"
-        sent = 2 * (n - 1) * chunk_size(len(total), n) * _FLOAT
         yield Case(
             description,
             (x,),
@@ -67,7 +48,7 @@ def average(generator: Generator) -> Iterator[Case]:
                 Mistake(list(pad(total / n, n).view(n, -1)), "Each rank has only its own chunk."),
             ],
             Budget(
-                sent,
+                all_reduce_bytes(len(total), n),
                 "Gather chunks of the sum, not whole tensors.",
                 least=fewest_bytes(len(total), n),
                 only=("reduce_scatter", "all_gather"),
@@ -92,7 +73,7 @@ def global_norm(generator: Generator) -> Iterator[Case]:
                 Mistake([norm**2] * n, "That is the squared norm: take the root at the end."),
                 Mistake([norm.view(1)] * n, "Right value, wrong shape: (1,) should be ()."),
             ],
-            Budget(2 * (n - 1) * _FLOAT, "One number from each rank is enough."),
+            Budget(all_reduce_bytes(1, n), "One number from each rank is enough."),
         )
 
 
@@ -107,7 +88,7 @@ def ordered_reduce_scatter(generator: Generator) -> Iterator[Case]:
         for row in chunks[1:]:
             total = total + row
         arrived = [chunks[:, r].reshape(-1) for r in range(n)]
-        sent = (n - 1) * chunks.shape[2] * _FLOAT
+        sent = (n - 1) * chunks[0, 0].nbytes
         yield Case(
             description,
             (x,),
@@ -152,9 +133,9 @@ def _check_tree(calls: list[list[Call]], src: int, size: int) -> None:
     """Count the hops from the order of each rank's sends, which no busy machine can change."""
     n, made = len(calls), [call for own in calls for call in own]
     if any(call.name not in ("send", "recv", "recv_any_source") for call in made):
-        raise Stop("The values are right, but this exercise allows only sends and receives.")
+        raise Fault("The values are right, but this exercise allows only sends and receives.")
     if [call.sent for call in made if call.name == "send"] != [size] * (n - 1):
-        raise Stop(
+        raise Fault(
             f"The values are right, but the ranks must send {n - 1} messages in all, each of them "
             "the whole tensor. No rank needs to receive it twice."
         )
@@ -166,7 +147,7 @@ def _check_tree(calls: list[list[Call]], src: int, size: int) -> None:
             rows.append([hop, f"rank {sender}", f"rank {receiver}"])
     hops, fewest = max(hop for _, hop in reached), math.ceil(math.log2(n))
     if hops > fewest:
-        raise Stop(
+        raise Fault(
             f"The values are right, but it takes {hops} hops, and {fewest} are enough. A rank "
             "sends one message a hop, so every rank that has the tensor should keep passing it on.",
             table(["hop", "from", "to"], sorted(rows)),
@@ -207,7 +188,4 @@ def _empty_slot(error: KeyError) -> str:
     return f"Slot {slot} was never filled."
 
 
-EXERCISES: dict[str, Exercise] = {
-    cases.__name__: cases
-    for cases in (average, global_norm, ordered_reduce_scatter, tree_broadcast, ring_all_gather)
-}
+EXERCISES = (average, global_norm, ordered_reduce_scatter, tree_broadcast, ring_all_gather)

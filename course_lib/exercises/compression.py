@@ -1,14 +1,16 @@
 """Lesson 13's exercises."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
-from course_lib.exercises.toolkit.cases import UNFIXED, Case, Exercise, Mistake, Stop
-from course_lib.exercises.toolkit.real_ranks import check_cost, on_real_ranks, watch_real_ranks
-from course_lib.exercises.toolkit.watching import watching_calls
+from course_lib.exercises.toolkit.cases import UNFIXED, Case, Function, Mistake
+from course_lib.exercises.toolkit.costs import check_cost
+from course_lib.exercises.toolkit.feedback import Fault
+from course_lib.exercises.toolkit.real_ranks import on_real_ranks, watch_real_ranks
+from course_lib.exercises.toolkit.traffic import watching_calls
 from course_lib.experiments import compare
 
 __all__: list[str] = []
@@ -66,17 +68,17 @@ def follow_the_leader(generator: Generator) -> Iterator[Case]:
     debts once in N steps.
     """
 
-    def drive(fn: Callable[..., Any], x: list[Tensor], k: int, leader: int) -> Any:
+    def drive(fn: Function, x: list[Tensor], k: int, leader: int) -> Any:
         def on_a_rank(own: Tensor) -> Any:
             with watching_calls() as calls:
                 result = fn(own, k, leader)
-            if (most := max((call.bytes for call in calls), default=0)) > 8 * k:
-                raise Stop(
+            if (most := max((call.size for call in calls), default=0)) > 8 * k:
+                raise Fault(
                     f"A collective was given {most:,} bytes, and k is only {k}. No message may "
                     "be longer than k numbers, however many ranks there are."
                 )
             if not (isinstance(result, tuple | list) and len(result) == 2):
-                raise Stop("It must return a tuple: mean, residual.")
+                raise Fault("It must return a tuple: mean, residual.")
             return result
 
         return tuple(map(list, zip(*on_real_ranks(on_a_rank, [(own,) for own in x]), strict=True)))
@@ -125,11 +127,11 @@ def eight_bit_mean(generator: Generator) -> Iterator[Case]:
     sends, however many ranks there are.
     """
 
-    def drive(fn: Callable[..., Any], x: list[Tensor], right: dict[str, Any]) -> Any:
+    def drive(fn: Function, x: list[Tensor], right: dict[str, Any]) -> Any:
         N = len(x)
         results, calls = watch_real_ranks(fn, [(own,) for own in x])
         if not all(isinstance(own, tuple | list) and len(own) == 2 for own in results):
-            raise Stop("It must return a tuple: mean, residual.")
+            raise Fault("It must return a tuple: mean, residual.")
         mean, residual = map(list, zip(*results, strict=True))
         if compare(right, {"mean": mean, "residual": residual}):
             budget = 2 * (N - 1) * (len(x[0]) // N + 16)  # with ample room for the scales
@@ -196,7 +198,4 @@ def feedback_step(generator: Generator) -> Iterator[Case]:
         )
 
 
-EXERCISES: dict[str, Exercise] = {
-    cases.__name__: cases
-    for cases in (largest_matrix_rank, follow_the_leader, eight_bit_mean, feedback_step)
-}
+EXERCISES = (largest_matrix_rank, follow_the_leader, eight_bit_mean, feedback_step)

@@ -6,9 +6,17 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from course_lib.exercises.collectives import all_reduce_bytes, fewest_bytes, inputs
-from course_lib.exercises.toolkit.cases import UNFIXED, Budget, Case, Exercise, Mistake, Stop
-from course_lib.exercises.toolkit.real_ranks import Function, check_cost, watch_real_ranks
+from course_lib.exercises.toolkit.cases import (
+    UNFIXED,
+    Budget,
+    Case,
+    Function,
+    Mistake,
+    inputs,
+)
+from course_lib.exercises.toolkit.costs import all_reduce_bytes, check_cost, fewest_bytes
+from course_lib.exercises.toolkit.feedback import Fault
+from course_lib.exercises.toolkit.real_ranks import watch_real_ranks
 from course_lib.experiments import compare
 from course_lib.views import grid
 
@@ -109,15 +117,15 @@ def batch_statistics(generator: Generator) -> Iterator[Case]:
     def drive(fn: Function, x: list[Tensor]) -> tuple[list[Any], list[Any]]:
         results, calls = watch_real_ranks(fn, [(own,) for own in x])
         if not all(_is_a_pair_of_tensors(own) for own in results):
-            raise Stop("Every rank must return a tuple of two tensors: mean, variance.")
+            raise Fault("Every rank must return a tuple of two tensors: mean, variance.")
         means, variances = (list(by_rank) for by_rank in zip(*results, strict=True))
         if any(own.dtype != torch.float32 for own in means + variances):
-            raise Stop("The mean and the variance must be float32, as the batch is.")
+            raise Fault("The mean and the variance must be float32, as the batch is.")
         n, right = len(x), _statistics(torch.cat(x), len(x))
         if right["mean"][0].min() > _FAR / 2 and compare(right["mean"], means):
             # This far from zero, float32 leaves even a careful method only a few digits.
             if not compare(right["variance"], variances, rtol=0.01, atol=0):
-                raise Stop(
+                raise Fault(
                     "The mean is right, but the variance is lost when the numbers are near "
                     f"{_FAR:,}. Their squares are near 10⁸, where float32 cannot tell one whole "
                     "number from the next, so do not subtract one such square from another.",
@@ -212,13 +220,10 @@ def clipped_sgd_step(generator: Generator) -> Iterator[Case]:
             )
 
 
-EXERCISES: dict[str, Exercise] = {
-    cases.__name__: cases
-    for cases in (
-        accumulated_gradient,
-        average_in_one_bucket,
-        weighted_gradient,
-        batch_statistics,
-        clipped_sgd_step,
-    )
-}
+EXERCISES = (
+    accumulated_gradient,
+    average_in_one_bucket,
+    weighted_gradient,
+    batch_statistics,
+    clipped_sgd_step,
+)

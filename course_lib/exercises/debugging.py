@@ -1,6 +1,5 @@
 """Lesson 08's exercises. Each is a broken program, and those that communicate get real ranks."""
 
-import heapq
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -8,8 +7,10 @@ from typing import Any
 import torch
 from torch import Generator, Tensor, nn
 
-from course_lib.exercises.toolkit.cases import UNFIXED, Case, Exercise, Mistake, Stop
-from course_lib.exercises.toolkit.real_ranks import Function, on_real_ranks
+from course_lib.exercises.toolkit.cases import UNFIXED, Case, Function, Mistake
+from course_lib.exercises.toolkit.costs import greedy_load
+from course_lib.exercises.toolkit.feedback import Fault
+from course_lib.exercises.toolkit.real_ranks import on_real_ranks
 from course_lib.views import grid, table
 
 __all__: list[str] = []
@@ -30,7 +31,7 @@ def log_mean_loss(generator: Generator) -> Iterator[Case]:
     def drive(fn: Function, losses: list[Tensor]) -> list[Any]:
         first, *others = on_real_ranks(fn, [(x,) for x in losses], "Deadlock: rank 0 waits")
         if not isinstance(first, Tensor) or any(result is not None for result in others):
-            raise Stop("Rank 0 must return a tensor, and the other ranks None.")
+            raise Fault("Rank 0 must return a tensor, and the other ranks None.")
         return [first]
 
     for n in (3, 2):
@@ -96,13 +97,13 @@ def seeded_replica(generator: Generator) -> Iterator[Case]:
     def build(fn: Function, seed: int) -> tuple[Tensor, float]:
         model = fn(seed)
         if not isinstance(model, nn.Module):
-            raise Stop("It must return the model.")
+            raise Fault("It must return the model.")
         return _flat(model), torch.rand((), dtype=torch.float64).item()
 
     def drive(fn: Function, n: int, seed: int) -> list[Tensor]:
         weights, draws = zip(*on_real_ranks(partial(build, fn), [(seed,)] * n), strict=True)
         if len(set(draws)) < n:
-            raise Stop(
+            raise Fault(
                 "Ranks now draw the same random numbers, so they would all drop out the same "
                 "units. Each needs its own stream once the model is built."
             )
@@ -134,23 +135,23 @@ def own_examples(generator: Generator) -> Iterator[Case]:
     def shares(fn: Function, count: int, epoch: int, n: int) -> list[Tensor]:
         by_rank = [fn(count, epoch, rank, n) for rank in range(n)]
         if not all(isinstance(own, Tensor) and own.ndim == 1 for own in by_rank):
-            raise Stop("It must return a vector of indices.")
+            raise Fault("It must return a vector of indices.")
         shown, used = grid({"your indices": by_rank}), torch.cat(by_rank).tolist()
         if all(own.equal(by_rank[0]) for own in by_rank):
-            raise Stop(UNFIXED, shown, "not attempted")
+            raise Fault(UNFIXED, shown, "not attempted")
         if not set(used) <= set(range(count)):
-            raise Stop(f"Indices must be from 0 to {count - 1}.", shown)
+            raise Fault(f"Indices must be from 0 to {count - 1}.", shown)
         if len(set(used)) < len(used):
             hint = "Some examples are used twice. Ranks must cut up one and the same shuffle."
-            raise Stop(hint, shown)
+            raise Fault(hint, shown)
         if len({len(own) for own in by_rank}) > 1:
-            raise Stop("The ranks' shares differ in length, which is exercise 2's hang.", shown)
+            raise Fault("The ranks' shares differ in length, which is exercise 2's hang.", shown)
         return by_rank
 
     def drive(fn: Function, count: int, epoch: int, n: int) -> list[Tensor]:
         epochs = [shares(fn, count, epoch + later, n) for later in range(3)]
         if len({frozenset(by_rank[0].tolist()) for by_rank in epochs}) == 1:
-            raise Stop("Rank 0 gets the same examples in every epoch. Shuffle by the epoch.")
+            raise Fault("Rank 0 gets the same examples in every epoch. Shuffle by the epoch.")
         return [torch.tensor(len(own)) for own in epochs[0]]
 
     for count, n in ((24, 3), (30, 4), (101, 8), (41, 2)):
@@ -197,22 +198,22 @@ def deal_documents(generator: Generator) -> Iterator[Case]:
     def drive(fn: Function, lengths: list[int], n: int) -> list[Tensor]:
         batches = fn(lengths, n)
         if not isinstance(batches, list) or [type(batch) for batch in batches] != [list] * n:
-            raise Stop(f"It must return a list of {n} lists of indices, one a rank.")
+            raise Fault(f"It must return a list of {n} lists of indices, one a rank.")
         assigned = sorted(index for batch in batches for index in batch)
         if assigned != list(range(len(lengths))):
-            raise Stop("Every document's index must go to exactly one rank.")
+            raise Fault("Every document's index must go to exactly one rank.")
         loads = [sum(lengths[index] for index in batch) for batch in batches]
         rows = [[f"rank {r}", len(batches[r]), f"{loads[r]:,}"] for r in range(n)]
         shown, k = table(["", "documents", "tokens"], rows), len(lengths) // n
         if batches == [list(range(r * k, (r + 1) * k)) for r in range(n)]:
-            raise Stop(UNFIXED, shown, "not attempted")
-        budget = int(_SLACK * _greedy_load(lengths, n))
+            raise Fault(UNFIXED, shown, "not attempted")
+        budget = int(_SLACK * greedy_load(lengths, n))
         if max(loads) > budget:
             hint = "Place the long documents first, while there is still room to even them out."
             if len({len(batch) for batch in batches}) == 1:
                 hint = "Equal numbers of documents are not equal work."
             problem = f"The busiest rank has {max(loads):,} tokens, and the budget is {budget:,}."
-            raise Stop(f"{problem} {hint}", shown)
+            raise Fault(f"{problem} {hint}", shown)
         return [torch.tensor(assigned)]
 
     for n, each in ((3, 4), (4, 8), (8, 6)):
@@ -222,21 +223,11 @@ def deal_documents(generator: Generator) -> Iterator[Case]:
         yield Case(f"{len(lengths)} documents, {n} ranks", (lengths, n), expected, drive=drive)
 
 
-def _greedy_load(lengths: list[int], n: int) -> int:
-    loads = [0] * n
-    for length in sorted(lengths, reverse=True):
-        heapq.heapreplace(loads, loads[0] + length)
-    return max(loads)
-
-
-EXERCISES: dict[str, Exercise] = {
-    cases.__name__: cases
-    for cases in (
-        log_mean_loss,
-        uneven_epoch,
-        seeded_replica,
-        own_examples,
-        mean_sgd_step,
-        deal_documents,
-    )
-}
+EXERCISES = (
+    log_mean_loss,
+    uneven_epoch,
+    seeded_replica,
+    own_examples,
+    mean_sgd_step,
+    deal_documents,
+)

@@ -1,14 +1,21 @@
 """Lesson 06's exercises."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
-from course_lib.exercises.collectives import all_reduce_bytes, fewest_bytes, inputs
-from course_lib.exercises.toolkit.cases import UNFIXED, Budget, Case, Exercise, Mistake, Stop
-from course_lib.exercises.toolkit.real_ranks import check_cost, watch_real_ranks
+from course_lib.exercises.toolkit.cases import (
+    UNFIXED,
+    Budget,
+    Case,
+    Function,
+    Mistake,
+    inputs,
+)
+from course_lib.exercises.toolkit.costs import all_reduce_bytes, check_cost, fewest_bytes
+from course_lib.exercises.toolkit.feedback import Fault
+from course_lib.exercises.toolkit.real_ranks import watch_real_ranks
 from course_lib.local_sgd import QuadraticRule, lr_curve, plan_rounds
 
 __all__: list[str] = []
@@ -112,16 +119,16 @@ def _count_early_syncs(w: Tensor, moves: Tensor, history: Tensor, limit: float) 
         if torch.allclose(now, stepped.mean(dim=0)):
             syncs += t < moves.shape[1]
         elif torch.allclose(now, stepped.sum(dim=0)):
-            raise Stop(f"The sync after step {t} summed the weights. It should average them.")
+            raise Fault(f"The sync after step {t} summed the weights. It should average them.")
         elif not torch.allclose(now, stepped):
-            raise Stop(
+            raise Fault(
                 f"After step {t}, the ranks hold neither their own new weights nor the mean of "
                 "them. Does the list hold one tensor many times, which later steps have changed?"
             )
         elif t == moves.shape[1]:
-            raise Stop("The ranks end with different weights. The last step needs a sync too.")
+            raise Fault("The ranks end with different weights. The last step needs a sync too.")
         elif (drift := (now - now.mean(dim=0)).square().sum(dim=1).mean().sqrt()) > limit:
-            raise Stop(
+            raise Fault(
                 f"After step {t} the drift is {drift:.3g}, and the limit is {limit:g}. Your "
                 "estimate of the drift must never be too low, even if one rank does all the moving."
             )
@@ -143,20 +150,18 @@ def _syncs_allowed(moves: Tensor, limit: float) -> int:
     return max(count(torch.mean), count(torch.max))
 
 
-def _sync_on_drift_on_ranks(
-    fn: Callable[..., Any], w: Tensor, moves: Tensor, limit: float
-) -> list[Tensor]:
+def _sync_on_drift_on_ranks(fn: Function, w: Tensor, moves: Tensor, limit: float) -> list[Tensor]:
     """Any rule passes that keeps the drift down cheaply. Returns each rank's last weights."""
     N, steps, _ = moves.shape
     histories, calls = watch_real_ranks(fn, [(w, own, limit) for own in moves])
     for history in histories:
         listed = history if isinstance(history, list | tuple | Tensor) else []
         if [getattr(now, "shape", None) for now in listed] != [w.shape] * steps:
-            raise Stop(f"It must return a list of the weights after each of the {steps} steps.")
+            raise Fault(f"It must return a list of the weights after each of the {steps} steps.")
     histories = [torch.stack(list(history)).double() for history in histories]
     syncs = _count_early_syncs(w, moves, torch.stack(histories), limit)
     if syncs > (allowed := _syncs_allowed(moves, limit)):
-        raise Stop(
+        raise Fault(
             f"The drift stays within the limit, but that took {syncs} syncs before the last step, "
             f"and {allowed} are enough. Is your estimate of the drift higher than it need be? Does "
             "it start again from zero after a sync?"
@@ -221,7 +226,4 @@ def sync_with_adam(generator: Generator) -> Iterator[Case]:
         )
 
 
-EXERCISES: dict[str, Exercise] = {
-    cases.__name__: cases
-    for cases in (local_round, count_syncs, diloco_sync, sync_on_drift, sync_with_adam)
-}
+EXERCISES = (local_round, count_syncs, diloco_sync, sync_on_drift, sync_with_adam)

@@ -1,12 +1,13 @@
 """Lesson 12's exercises."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
-from course_lib.exercises.toolkit.cases import UNFIXED, Case, Exercise, Mistake, Stop
+from course_lib.exercises.toolkit.cases import UNFIXED, Case, Function, Mistake
+from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.real_ranks import on_real_ranks
 from course_lib.memory import Allocations
 from course_lib.muon import COEFFICIENTS, newton_schulz
@@ -63,14 +64,14 @@ def orthogonalize_columns(generator: Generator) -> Iterator[Case]:
     the matrix's own size, so it pays only for very wide ones.
     """
 
-    def drive(fn: Callable[..., Any], slices: list[Tensor], steps: int) -> list[Any]:
+    def drive(fn: Function, slices: list[Tensor], steps: int) -> list[Any]:
         whole = sum(own.nbytes for own in slices)
 
         def on_a_rank(own: Tensor) -> Any:
             with Allocations() as made:
                 result = fn(own, steps)
             if own.nbytes < whole / 100 and made.peak > whole / 4:
-                raise Stop(
+                raise Fault(
                     "A rank with a narrow slice received the other ranks' columns. Send only "
                     "what is small: nothing larger than rows × rows."
                 )
@@ -160,7 +161,4 @@ def refresh_left_basis(generator: Generator) -> Iterator[Case]:
         )
 
 
-EXERCISES: dict[str, Exercise] = {
-    cases.__name__: cases
-    for cases in (iterations_needed, orthogonalize_columns, refresh_left_basis)
-}
+EXERCISES = (iterations_needed, orthogonalize_columns, refresh_left_basis)

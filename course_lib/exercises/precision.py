@@ -1,19 +1,15 @@
 """Lesson 11's exercises. The expected values come from whole vectors that were never sharded."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
-from course_lib.exercises.collectives import all_reduce_bytes
-from course_lib.exercises.toolkit.cases import Budget, Case, Exercise, Mistake, Stop
-from course_lib.exercises.toolkit.real_ranks import (
-    Function,
-    check_cost,
-    on_real_ranks,
-    watch_real_ranks,
-)
+from course_lib.exercises.toolkit.cases import Budget, Case, Function, Mistake
+from course_lib.exercises.toolkit.costs import all_reduce_bytes, check_cost
+from course_lib.exercises.toolkit.feedback import Fault
+from course_lib.exercises.toolkit.real_ranks import on_real_ranks, watch_real_ranks
 from course_lib.views import table
 
 __all__: list[str] = []
@@ -64,10 +60,10 @@ def unscale_and_clip(generator: Generator) -> Iterator[Case]:
     `optimizer.clip_grad_norm_(max_norm)`, and then `scaler.step(optimizer)`.
     """
 
-    def drive(fn: Callable[..., Any], shards: list[Tensor], *settings: float) -> list[Any]:
+    def drive(fn: Function, shards: list[Tensor], *settings: float) -> list[Any]:
         results = on_real_ranks(fn, [(shard, *settings) for shard in shards])
         if any(isinstance(own, Tensor) and own.dtype != torch.float32 for own in results):
-            raise Stop(
+            raise Fault(
                 "It must return float32. In float16, a small gradient would underflow again."
             )
         return results
@@ -123,7 +119,9 @@ def mean_through_float16(generator: Generator) -> Iterator[Case]:
             if not isinstance(own, list | tuple) or list(map(_form, own)) != [
                 _form(tensor) for tensor in mean.split(sizes)
             ]:
-                raise Stop("Every rank must return a list of float32 vectors, like the one it got.")
+                raise Fault(
+                    "Every rank must return a list of float32 vectors, like the one it got."
+                )
             _check_rounded_mean(torch.cat(list(own)), mean, sizes, n)
         # The elements in 16 bits, and a float64 for each tensor to every other rank.
         most = all_reduce_bytes(len(mean), n) // 2 + (n - 1) * len(sizes) * 8
@@ -180,7 +178,7 @@ def _check_rounded_mean(result: Tensor, mean: Tensor, sizes: list[int], n: int) 
             hint = "Even the large elements are wrong. Do all ranks use, and undo, the same scale?"
         first = int((~near(actual, expected)).nonzero()[0])
         row = [place, first, f"{expected[first]:.5g}", f"{actual[first]:.5g}"]
-        raise Stop(hint, table(["tensor", "element", "expected", "yours"], [row]))
+        raise Fault(hint, table(["tensor", "element", "expected", "yours"], [row]))
 
 
 def step_or_skip(generator: Generator) -> Iterator[Case]:
@@ -234,7 +232,4 @@ def step_or_skip(generator: Generator) -> Iterator[Case]:
         )
 
 
-EXERCISES: dict[str, Exercise] = {
-    cases.__name__: cases
-    for cases in (largest_mixed_model, unscale_and_clip, mean_through_float16, step_or_skip)
-}
+EXERCISES = (largest_mixed_model, unscale_and_clip, mean_through_float16, step_or_skip)

@@ -1,16 +1,17 @@
 """Lesson 05's exercises."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 from torch.overrides import TorchFunctionMode
 
-from course_lib.exercises.collectives import fewest_bytes, inputs
-from course_lib.exercises.toolkit.cases import UNFIXED, Budget, Case, Exercise, Mistake, Stop
+from course_lib.exercises.toolkit.cases import UNFIXED, Budget, Case, Function, Mistake, inputs
+from course_lib.exercises.toolkit.costs import fewest_bytes
+from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.real_ranks import on_real_ranks
-from course_lib.exercises.toolkit.watching import Call, watching_calls
+from course_lib.exercises.toolkit.traffic import Call, watching_calls, whole_bytes_sent
 from course_lib.shampoo import tile
 
 __all__: list[str] = []
@@ -118,7 +119,7 @@ class _WatchRoots(TorchFunctionMode):
 
 
 def _share_roots_on_ranks(
-    fn: Callable[..., Any], factors: list[Tensor], N: int, most_work: int
+    fn: Function, factors: list[Tensor], N: int, most_work: int
 ) -> list[Tensor]:
     """Check who took which root and what was sent. Returns each rank's roots, end to end."""
 
@@ -129,29 +130,29 @@ def _share_roots_on_ranks(
             [getattr(M, "shape", None) for M in roots] if isinstance(roots, list | tuple) else []
         )
         if shapes != [M.shape for M in factors]:
-            raise Stop("Every rank must return a list of all the roots, in the factors' order.")
-        return _end_to_end(roots), watch.sides, watch.late, [call.sent for call in calls]
+            raise Fault("Every rank must return a list of all the roots, in the factors' order.")
+        return _end_to_end(roots), watch.sides, watch.late, calls
 
-    results, taken, late, sent = zip(*on_real_ranks(on_a_rank, [(factors,)] * N), strict=True)
+    results, taken, late, calls = zip(*on_real_ranks(on_a_rank, [(factors,)] * N), strict=True)
     sides = [len(M) for M in factors]
     shares = f"The sides are {sides}, and by rank, `eigh` was given {list(taken)}."
     if sorted(side for own in taken for side in own) != sorted(sides):
-        raise Stop(f"Each root must be taken exactly once, with `torch.linalg.eigh`. {shares}")
+        raise Fault(f"Each root must be taken exactly once, with `torch.linalg.eigh`. {shares}")
     if (work := max(sum(side**3 for side in own) for own in taken)) > most_work:
-        raise Stop(
+        raise Fault(
             f"The busiest rank did {work} operations, and {most_work} are enough. {shares} A root "
             "costs the cube of its side, and the costliest should be assigned first."
         )
     if any(late):
-        raise Stop(
+        raise Fault(
             "A rank took a root after it had joined a collective, so the owners wait for each "
             "other in turn. Take all of a rank's own roots before it sends or receives anything."
         )
-    if (count := max(map(len, sent))) > N:
-        raise Stop(f"It took {count} collectives on {N} ranks. Join an owner's roots into one.")
+    if (count := max(map(len, calls))) > N:
+        raise Fault(f"It took {count} collectives on {N} ranks. Join an owner's roots into one.")
     budget = (N - 1) * sum(side * (side + 1) // 2 for side in sides) * factors[0].element_size()
-    if (total := sum(map(sum, sent))) > budget:
-        raise Stop(
+    if (total := sum(map(whole_bytes_sent, calls))) > budget:
+        raise Fault(
             f"The ranks sent {total:,} bytes in all, and the budget is {budget:,}. Send no "
             "padding, and no number that the receiver could read off another part of the root."
         )
@@ -220,7 +221,4 @@ def graft(generator: Generator) -> Iterator[Case]:
         )
 
 
-EXERCISES: dict[str, Exercise] = {
-    cases.__name__: cases
-    for cases in (orthogonalize, owners_sgd_step, shampoo_state_bytes, share_roots, graft)
-}
+EXERCISES = (orthogonalize, owners_sgd_step, shampoo_state_bytes, share_roots, graft)

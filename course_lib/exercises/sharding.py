@@ -7,9 +7,9 @@ import torch
 from torch import Generator, Tensor
 
 from course_lib.collectives import chunk_size
-from course_lib.exercises.collectives import all_reduce_bytes, inputs
-from course_lib.exercises.toolkit.cases import Budget, Case, Exercise, Mistake
-from course_lib.exercises.toolkit.real_ranks import Function, check_cost, watch_real_ranks
+from course_lib.exercises.toolkit.cases import Budget, Case, Function, Mistake, inputs
+from course_lib.exercises.toolkit.costs import all_reduce_bytes, check_cost
+from course_lib.exercises.toolkit.real_ranks import watch_real_ranks
 from course_lib.experiments import compare
 from course_lib.zero import assign_tensors, shard_of
 
@@ -160,7 +160,4 @@ def consolidate(generator: Generator) -> Iterator[Case]:
         )
 
 
-EXERCISES: dict[str, Exercise] = {
-    cases.__name__: cases
-    for cases in (clip_shards, fullest_state_bytes, flat_to_whole_tensors, consolidate)
-}
+EXERCISES = (clip_shards, fullest_state_bytes, flat_to_whole_tensors, consolidate)

@@ -1,14 +1,15 @@
 """Lesson 14's exercises."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
-from course_lib.exercises.toolkit.cases import UNFIXED, Case, Exercise, Mistake, Stop
+from course_lib.exercises.toolkit.cases import UNFIXED, Case, Function, Mistake
+from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.real_ranks import on_real_ranks
-from course_lib.exercises.toolkit.watching import watching_calls
+from course_lib.exercises.toolkit.traffic import watching_calls
 
 __all__: list[str] = []
 
@@ -57,13 +58,13 @@ def broadcast_in_nodes(generator: Generator) -> Iterator[Case]:
     here.
     """
 
-    def drive(fn: Callable[..., Any], x: list[Tensor], n: int) -> list[Any]:
+    def drive(fn: Function, x: list[Tensor], n: int) -> list[Any]:
         def on_a_rank(own: Tensor) -> Any:
             with watching_calls() as calls:
                 result = fn(own, n)
-            across = sum(c.bytes for c in calls if len({rank // n for rank in c.ranks}) > 1)
+            across = sum(c.size for c in calls if len({rank // n for rank in c.ranks}) > 1)
             if across > own.nbytes / n:
-                raise Stop(
+                raise Fault(
                     f"A rank gave {across:,} bytes to calls that span nodes. The vector has "
                     f"{own.nbytes:,}, and each of a node's {n} ranks may carry only its share."
                 )
@@ -136,6 +137,4 @@ def merge_fragment(generator: Generator) -> Iterator[Case]:
         )
 
 
-EXERCISES: dict[str, Exercise] = {
-    cases.__name__: cases for cases in (shortest_round, broadcast_in_nodes, merge_fragment)
-}
+EXERCISES = (shortest_round, broadcast_in_nodes, merge_fragment)

@@ -1,15 +1,23 @@
 """Lesson 03's exercises. The expected values come from `torch.optim` on unsharded tensors."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
 from course_lib.collectives import chunk_size, pad
-from course_lib.exercises.collectives import fewest_bytes, inputs
-from course_lib.exercises.toolkit.cases import UNFIXED, Budget, Case, Exercise, Mistake
-from course_lib.exercises.toolkit.real_ranks import Function, check_cost, watch_real_ranks
+from course_lib.exercises.toolkit.cases import (
+    UNFIXED,
+    Budget,
+    Case,
+    Function,
+    Mistake,
+    inputs,
+    shards_of,
+)
+from course_lib.exercises.toolkit.costs import all_reduce_bytes, check_cost, fewest_bytes
+from course_lib.exercises.toolkit.real_ranks import watch_real_ranks
 from course_lib.experiments import compare
 
 __all__: list[str] = []
@@ -69,11 +77,11 @@ def reshard(generator: Generator) -> Iterator[Case]:
         whole = x[0]
         yield Case(
             f"Ψ = {len(whole)}, from {n} ranks to {new_n}",
-            (_shards(whole, n), len(whole), new_n),
-            _shards(whole, new_n),
+            (shards_of(whole, n), len(whole), new_n),
+            shards_of(whole, new_n),
             [
                 Mistake(
-                    _shards(pad(whole, n), new_n), "The old padding was kept, as if it were data."
+                    shards_of(pad(whole, n), new_n), "The old padding was kept, as if it were data."
                 ),
                 Mistake(
                     list(whole.split(chunk_size(len(whole), new_n))),
@@ -91,7 +99,7 @@ def zero2_momentum_step(generator: Generator) -> Iterator[Case]:
     carried the gradient, so the traffic is the same.
     """
 
-    def two_steps(fn: Callable[..., Any], w: Any, first: Any, second: Any) -> Any:
+    def two_steps(fn: Function, w: Any, first: Any, second: Any) -> Any:
         after_one = fn(w, first, None, _LR, _BETA)
         if not isinstance(after_one, tuple | list) or len(after_one) != 2:
             return after_one  # the checker says what is wrong with it
@@ -112,10 +120,10 @@ def zero2_momentum_step(generator: Generator) -> Iterator[Case]:
         yield Case(
             f"{description}, after two steps with lr = {_LR} and beta = {_BETA}",
             ([start.clone() for _ in range(n)], *steps),
-            {"w": [w] * n, "momentum": _shards(momentum, n)},
+            {"w": [w] * n, "momentum": shards_of(momentum, n)},
             [
                 Mistake(
-                    {"w": [summed[0]] * n, "momentum": _shards(summed[1], n)},
+                    {"w": [summed[0]] * n, "momentum": shards_of(summed[1], n)},
                     f"The momentum is {n}× too large: summed, not averaged?",
                 ),
                 Mistake(
@@ -123,11 +131,11 @@ def zero2_momentum_step(generator: Generator) -> Iterator[Case]:
                     "Every rank keeps the whole momentum. That is data parallel, not ZeRO.",
                 ),
                 Mistake(
-                    {"w": [forgetful[0]] * n, "momentum": _shards(forgetful[1], n)},
+                    {"w": [forgetful[0]] * n, "momentum": shards_of(forgetful[1], n)},
                     "The momentum that was passed in is never used.",
                 ),
                 Mistake(
-                    {"w": [pad(w, n)] * n, "momentum": _shards(momentum, n)},
+                    {"w": [pad(w, n)] * n, "momentum": shards_of(momentum, n)},
                     "The weights still have their padding: cut them back to Ψ.",
                 ),
             ],
@@ -150,9 +158,9 @@ def lars_step(generator: Generator) -> Iterator[Case]:
         return torch.cat([a - _LR * (a.norm() / b.norm()) ** power * b for a, b in pairs])
 
     def drive(fn: Function, w: Tensor, g: Tensor, sizes: list[int], n: int) -> list[Any]:
-        shards = zip(_shards(w, n), _shards(g, n), strict=True)
+        shards = zip(shards_of(w, n), shards_of(g, n), strict=True)
         results, calls = watch_real_ranks(fn, [(*own, sizes, _LR) for own in shards])
-        if compare(_shards(stepped(w, g, sizes), n), results):
+        if compare(shards_of(stepped(w, g, sizes), n), results):
             most = (n - 1) * 2 * len(sizes) * 8  # two float64s a tensor, to every other rank
             check_cost(calls, [most] * n, "Two numbers for each tensor are enough.", 1)
         return results
@@ -185,8 +193,8 @@ def lars_step(generator: Generator) -> Iterator[Case]:
         yield Case(
             f"tensors of {sizes} elements, on {n} ranks",
             (w, g, sizes, n),
-            _shards(right, n),
-            [Mistake(_shards(result, n), hint) for hint, result in wrong.items()],
+            shards_of(right, n),
+            [Mistake(shards_of(result, n), hint) for hint, result in wrong.items()],
             drive=drive,
         )
 
@@ -203,10 +211,10 @@ def sharded_adam_step(generator: Generator) -> Iterator[Case]:
         def train(divisor: int, n: int = n, start: Tensor = start, g: Any = g) -> dict[str, Any]:
             mean = torch.stack(g).sum(dim=0) / divisor
             w, state = _optimize(torch.optim.Adam, start, [mean], lr=0.1, betas=(0.9, 0.99))
-            m, v = (_shards(state[name], n) for name in ("exp_avg", "exp_avg_sq"))
+            m, v = (shards_of(state[name], n) for name in ("exp_avg", "exp_avg_sq"))
             return {"w": [w] * n, "m": m, "v": v}
 
-        m, v = (_shards(torch.zeros_like(start), n) for _ in "mv")
+        m, v = (shards_of(torch.zeros_like(start), n) for _ in "mv")
         yield Case(
             description,
             ([start.clone() for _ in range(n)], g, m, v, 1),
@@ -220,12 +228,8 @@ def sharded_adam_step(generator: Generator) -> Iterator[Case]:
         )
 
 
-def _shards(whole: Tensor, n: int) -> list[Tensor]:
-    return [row.clone() for row in pad(whole, n).view(n, -1)]
-
-
 def _zero_budget(w: Tensor, n: int, steps: int) -> Budget:
-    sent = steps * 2 * (n - 1) * chunk_size(len(w), n) * w.itemsize
+    sent = steps * all_reduce_bytes(len(w), n)
     return Budget(sent, _TRAFFIC, least=steps * fewest_bytes(len(w), n))
 
 
@@ -240,7 +244,4 @@ def _optimize(
     return w.detach(), optimizer.state[w]
 
 
-EXERCISES: dict[str, Exercise] = {
-    cases.__name__: cases
-    for cases in (zero2_momentum_step, momentum_bytes, reshard, lars_step, sharded_adam_step)
-}
+EXERCISES = (zero2_momentum_step, momentum_bytes, reshard, lars_step, sharded_adam_step)

@@ -1,6 +1,6 @@
 """Lesson 10's exercises. The expected values come from whole weights that were never sharded."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any
 
@@ -8,8 +8,9 @@ import torch
 from torch import Generator, Tensor
 
 from course_lib.collectives.flat import shard_of
-from course_lib.exercises.collectives import all_reduce_bytes, inputs
-from course_lib.exercises.toolkit.cases import Budget, Case, Exercise, Mistake, Stop
+from course_lib.exercises.toolkit.cases import Budget, Case, Function, Mistake, inputs, shards_of
+from course_lib.exercises.toolkit.costs import all_reduce_bytes
+from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.real_ranks import on_real_ranks
 from course_lib.memory import Allocations
 
@@ -68,19 +69,15 @@ def twice_used_gradient(generator: Generator) -> Iterator[Case]:
         (second @ first @ torch.stack(x, 1)).sum().div(n).backward()
         assert first.grad is not None and second.grad is not None
         whole = first.grad + second.grad
-
-        def shards(g: Tensor, n: int = n) -> list[Tensor]:
-            return [shard_of(g, r, n) for r in range(n)]
-
         one_use = "That is the gradient of only one of the two uses. They add up."
         yield Case(
             description,
-            (shards(W), x),
-            shards(whole),
+            (shards_of(W, n), x),
+            shards_of(whole, n),
             [
-                Mistake(shards(n * whole), f"{n}× too large: summed, not averaged?"),
-                Mistake(shards(first.grad), one_use),
-                Mistake(shards(second.grad), one_use),
+                Mistake(shards_of(n * whole, n), f"{n}× too large: summed, not averaged?"),
+                Mistake(shards_of(first.grad, n), one_use),
+                Mistake(shards_of(second.grad, n), one_use),
             ],
             Budget(
                 all_reduce_bytes(d * d, n),
@@ -98,13 +95,13 @@ def evaluate_sharded(generator: Generator) -> Iterator[Case]:
     one rank's text ends before another's.
     """
 
-    def drive(fn: Callable[..., Any], shards: Any, batches: Sequence[Any]) -> list[Any]:
+    def drive(fn: Function, shards: Any, batches: Sequence[Any]) -> list[Any]:
         def on_a_rank(own: list[Tensor], own_batches: list[Tensor]) -> Any:
             with Allocations() as made:
                 result = fn(own, own_batches)
             # The checker's own two copies of this rank's shards are at most 2/3 of the model.
             if made.peak > 0.75 * len(batches) * sum(shard.nbytes for shard in own):
-                raise Stop(
+                raise Fault(
                     "A rank held most of the model at once. The model is sharded because "
                     "it does not fit, so free each layer before you gather the next."
                 )
@@ -134,6 +131,4 @@ def evaluate_sharded(generator: Generator) -> Iterator[Case]:
         )
 
 
-EXERCISES: dict[str, Exercise] = {
-    cases.__name__: cases for cases in (ranks_needed, twice_used_gradient, evaluate_sharded)
-}
+EXERCISES = (ranks_needed, twice_used_gradient, evaluate_sharded)

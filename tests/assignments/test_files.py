@@ -7,10 +7,11 @@ import torch
 
 from course_lib.assignments import ASSIGNMENTS, check_assignment, read_submission, speedrun
 from course_lib.assignments.arithmetic import Arithmetic
-from course_lib.assignments.bench import Bench, Fault
+from course_lib.assignments.bench import Bench
 from course_lib.assignments.speedrun_job import MEMORY, Job
 from course_lib.assignments.submission import broken_rule
 from course_lib.cli import main
+from course_lib.exercises.toolkit.feedback import Fault
 from tests.assignments.support import changed, solution
 
 

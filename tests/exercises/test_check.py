@@ -9,8 +9,7 @@ import torch.distributed as dist
 from course_lib.cli.lessons import exercises_in
 from course_lib.collectives import pad, simulated
 from course_lib.exercises import EXERCISES, check
-from course_lib.exercises.collectives import inputs
-from course_lib.exercises.toolkit.cases import Case, Mistake
+from course_lib.exercises.toolkit.cases import Case, Mistake, inputs
 from course_lib.exercises.toolkit.checker import grade
 from course_lib.zero import adam_update, shard_of
 from tests.exercises.conftest import starts_ranks

@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 from bs4 import BeautifulSoup
 
-from course_lib.assignments import ASSIGNMENTS, Report, StageResult
+from course_lib.assignments import ASSIGNMENTS
+from course_lib.assignments.report import Report
+from course_lib.exercises import Feedback
 from course_lib.grading import assignments
 from tests.grading.support import grade, work, write
 
@@ -25,8 +27,8 @@ def no_ranks(monkeypatch):
         print("\x1b[2J from a rank")
         Path("litter").touch()
         first, *others = ASSIGNMENTS[int(path.read_text()[13])].stages
-        stages = [StageResult(first.name, "passed", first.points, f"Seed {seed}, {limit:g} s.")]
-        stages += [StageResult(s.name, "failed", s.points, "No.\n  <i> 1  2") for s in others]
+        stages = [Feedback(first.name, "passed", f"Seed {seed}, {limit:g} s.", out_of=first.points)]
+        stages += [Feedback(s.name, "failed", "No.\n  <i> 1  2", out_of=s.points) for s in others]
         numbers = [
             None if word == "None" else float(word) for word in path.read_text().split()[-2:]
         ]

@@ -1,15 +1,17 @@
 """What an exercise is made of: cases, with their known mistakes and their budgets."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Generator, Tensor
 
-from course_lib.exercises.toolkit.feedback import Status
-from course_lib.views import Picture
+from course_lib.collectives import pad
 
 __all__: list[str] = []
+
+Function = Callable[..., Any]  # a learner's answer
 
 UNFIXED = "The bug is not fixed yet. This is its symptom."  # the hint of a bug hunt's own bug
 
@@ -52,22 +54,29 @@ class Case:
     identical: str = ""  # if set, the bits must match too, and this is the hint
     # By an exception's type: a hint, or a function from the exception to a hint.
     crashes: Mapping[type, str | Callable[[Any], str]] = field(default_factory=dict)
-    drive: Callable[..., Any] | None = None  # drive(fn, *args), in place of fn(*args)
+    drive: Function | None = None  # drive(fn, *args), in place of fn(*args)
     # Whether entry r of each list of tensors is rank r's, which no other rank may read unsent.
     private: bool = True
 
 
-Exercise = Callable[[torch.Generator], Iterable[Case]]
-
-
-class Stop(Exception):
-    """Grading ends at the first thing that is wrong."""
-
-    def __init__(
-        self, message: str, evidence: Picture | None = None, status: Status = "failed"
-    ) -> None:
-        self.message, self.evidence, self.status = message, evidence, status
+Exercise = Callable[[Generator], Iterable[Case]]
 
 
 def by_name(result: Any) -> dict[str, Any]:
     return result if isinstance(result, dict) else {"": result}
+
+
+def inputs(
+    generator: Generator, *sizes: tuple[int, int]
+) -> Iterator[tuple[str, int, list[Tensor]]]:
+    """A list by rank for each (ranks, length). The first is integers, for legible feedback."""
+    for place, (n, length) in enumerate(sizes):
+        values = torch.randn(n, length, generator=generator)
+        # Two ranks with the same numbers would hide which of them a result came from.
+        while place == 0 and (values.frac().any() or len(values.unique(dim=0)) < n):
+            values = torch.randint(1, 10, (n, length), generator=generator).float()
+        yield f"{n} ranks, {length} elements on each", n, [row.clone() for row in values]
+
+
+def shards_of(whole: Tensor, n: int) -> list[Tensor]:
+    return [row.clone() for row in pad(whole.flatten(), n).view(n, -1)]

@@ -10,9 +10,9 @@ from types import CodeType
 
 import torch
 
-from course_lib.exercises.toolkit.cases import Case, Exercise, Stop
+from course_lib.exercises.toolkit.cases import Case, Exercise
 from course_lib.exercises.toolkit.costs import check_memory, check_traffic
-from course_lib.exercises.toolkit.feedback import Feedback
+from course_lib.exercises.toolkit.feedback import Fault, Feedback
 from course_lib.exercises.toolkit.peeking import check_reads
 from course_lib.exercises.toolkit.running import run
 from course_lib.exercises.toolkit.values import check_number, check_tensors
@@ -38,10 +38,10 @@ def grade(fn: Callable[..., object], name: str, exercise: Exercise, seed: int) -
             runs.append((case, calls))
         for case, calls in runs:  # this comes last, because it runs the function many more times
             check_reads(fn, case, calls)
-    except Stop as stop:
-        where = f" (Case: {case.description}.)" if stop.evidence else ""
-        borrowed = _borrowed_sizes(fn) if stop.status == "failed" else ""
-        return Feedback(name, stop.status, stop.message + where + borrowed, stop.evidence)
+    except Fault as fault:
+        where = f" (Case: {case.description}.)" if fault.evidence else ""
+        borrowed = _borrowed_sizes(fn) if fault.status == "failed" else ""
+        return Feedback(name, fault.status, fault.message + where + borrowed, fault.evidence)
     cost = ", and within the budget" if any(case.budget for case in cases) else ""
     message = f"Right in all {len(cases)} cases{cost}."
     return Feedback(name, "passed", message, explanation=inspect.getdoc(exercise) or "")
@@ -52,7 +52,7 @@ def _fits_every_case(
 ) -> bool:
     """Whether the mistake at `place` explains all the wrong numbers. One may be a coincidence."""
     for case in cases:
-        with suppress(Stop):  # a crash is another mistake, and says nothing about this one
+        with suppress(Fault):  # a crash is another mistake, and says nothing about this one
             result = run(fn, name, case).result
             if isinstance(result, Real) and result not in (
                 case.expected,

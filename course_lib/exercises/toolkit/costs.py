@@ -1,16 +1,45 @@
-"""Check what a result with the right values has cost, in traffic and in memory."""
+"""What a right answer may cost in traffic, memory and time, and the checks of those budgets."""
 
+import heapq
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from course_lib.collectives import Trace
-from course_lib.exercises.toolkit.cases import Budget, Case, Stop, by_name
+from course_lib.collectives import Trace, chunk_size
+from course_lib.exercises.toolkit.cases import Budget, Case, by_name
+from course_lib.exercises.toolkit.feedback import Fault
+from course_lib.exercises.toolkit.traffic import Call, whole_bytes_sent
 from course_lib.memory import held_bytes
-from course_lib.views import traffic
+from course_lib.views import table, traffic
 
 __all__: list[str] = []
 
 
+_FLOAT = 4  # bytes
+
+
+def all_reduce_bytes(numel: int, world_size: int) -> int:
+    """What each rank sends in an all-reduce of float32."""
+    return 2 * (world_size - 1) * chunk_size(numel, world_size) * _FLOAT
+
+
+def fewest_bytes(numel: int, world_size: int) -> int:
+    """What the ranks must send between them, by any method, to give all of them a float32 sum.
+
+    Each element takes N − 1 messages to be added up, and N − 1 more to reach everyone.
+    """
+    return 2 * (world_size - 1) * numel * _FLOAT
+
+
+def greedy_load(costs: Iterable[int], world_size: int) -> int:
+    """The busiest rank's load, if each job goes to the idlest rank, from the costliest down."""
+    loads = [0] * world_size
+    for cost in sorted(costs, reverse=True):
+        heapq.heapreplace(loads, loads[0] + cost)
+    return max(loads)
+
+
 def check_traffic(trace: Trace, budget: Budget | None) -> None:
+    """What simulated ranks sent."""
     if budget is None:
         return
     busiest = max(trace.bytes_by_rank, default=0)
@@ -33,14 +62,39 @@ def check_traffic(trace: Trace, budget: Budget | None) -> None:
         )
     else:
         return
-    raise Stop(f"The values are right, but {problem}", traffic(trace) if trace.events else None)
+    raise Fault(f"The values are right, but {problem}", traffic(trace) if trace.events else None)
+
+
+def check_cost(
+    calls: Sequence[Sequence[Call]], budgets: Sequence[int], hint: str, most_calls: int = 0
+) -> None:
+    """A real rank may not send more than its budget, or make more than `most_calls`, if given.
+
+    Call it only once the values are right, since a wrong value is the more useful thing to hear.
+    """
+    sent = [whole_bytes_sent(own) for own in calls]
+    rows = [
+        [f"rank {r}", len(own), f"{sent[r]:,}", f"{budgets[r]:,}"] for r, own in enumerate(calls)
+    ]
+    shown = table(["", "calls", "bytes sent", "budget"], rows)
+    made = max(map(len, calls))
+    if most_calls and made > most_calls:
+        raise Fault(
+            f"The values are right, but a rank made {made} calls, and the budget is {most_calls}. "
+            "Each call pays the latency, so join what you can into one message.",
+            shown,
+        )
+    for r, budget in enumerate(budgets):
+        if sent[r] > budget:
+            problem = f"rank {r} sent {sent[r]:,} bytes, and its budget is {budget:,}"
+            raise Fault(f"The values are right, but {problem}. {hint}", shown)
 
 
 def check_memory(result: Any, case: Case) -> None:
     for name in case.sharded:
         for rank, shard in enumerate(by_name(result)[name]):
             if held_bytes(shard) > shard.nbytes:
-                raise Stop(
+                raise Fault(
                     f"The values are right, but rank {rank}'s {name or 'shard'} has "
                     f"{shard.nbytes:,} bytes and keeps {held_bytes(shard):,} alive. A slice is a "
                     "view, which holds on to the whole tensor: .clone() it."
@@ -49,7 +103,7 @@ def check_memory(result: Any, case: Case) -> None:
         if isinstance(by_rank, list | tuple) and held_bytes(*by_rank) < sum(
             map(held_bytes, by_rank)
         ):
-            raise Stop(
+            raise Fault(
                 "The values are right, but ranks share one tensor, which real ranks cannot do. "
                 "Each must compute its own result from its own entry of the list."
             )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from course_lib.exercises.toolkit.cases import Stop
+from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.profiling import profiled
 
 __all__: list[str] = []
@@ -50,7 +50,7 @@ def without_the_library(fn: Callable[..., object], args: Sequence[Any], exercise
         result = fn(*args)
     if used:  # only now, because a real rank that stopped halfway would leave the others waiting
         module, _, name = used[0].rpartition(".")
-        raise Stop(
+        raise Fault(
             f"It calls the library's `{name}`, from course_lib.{module}. This exercise asks you to "
             "write that part yourself. Small helpers, such as `pad` and `shard_of`, are allowed."
         )

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from course_lib.exercises.toolkit.cases import Case, Stop, by_name
+from course_lib.exercises.toolkit.cases import Case, by_name
+from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.provenance import Source
 from course_lib.exercises.toolkit.replay import Change, Recording, Take, same
 
@@ -36,7 +37,7 @@ def check_reads(fn: Callable[..., object], case: Case, calls: Iterable[tuple[Any
         for find in (_dependence, _join):
             for rank in range(N):
                 if problem := find(recording, rank, names or ["result"]):
-                    raise Stop(f"The values are right, but {problem} {_RULE}")
+                    raise Fault(f"The values are right, but {problem} {_RULE}")
 
 
 def _dependence(recording: Recording, rank: int, names: Sequence[str]) -> str | None:

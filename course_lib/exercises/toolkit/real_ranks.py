@@ -1,47 +1,56 @@
-"""Run a learner's function on real ranks, and turn what goes wrong there into feedback."""
+"""Run a learner's code on real ranks, and turn what goes wrong there into feedback."""
 
 from collections.abc import Callable, Sequence
-from html import escape
 from typing import Any
 
 import torch.distributed as dist
 
 from course_lib.cluster import Cluster, DeadlockError, RankError
-from course_lib.exercises.toolkit.cases import UNFIXED, Stop
-from course_lib.exercises.toolkit.watching import Call, watching_calls
-from course_lib.views import Picture, table
+from course_lib.exercises.toolkit.cases import UNFIXED, Function
+from course_lib.exercises.toolkit.feedback import Fault, preformatted
+from course_lib.exercises.toolkit.traffic import Call, watching_calls
 
 __all__: list[str] = []
 
-Function = Callable[..., Any]
+
+def run_on(
+    cluster: Cluster,
+    job: Function,
+    args_by_rank: Sequence[tuple],
+    explain: Callable[[RankError], Fault],
+) -> list[Any]:
+    """Each rank's result. A `Fault` that a rank returns is raised, as is a failure's `explain`."""
+    try:
+        results = cluster.run(_on_a_rank, job, args_by_rank)
+    except RankError as error:
+        raise explain(error) from None
+    for result in results:
+        if isinstance(result, Fault):
+            raise result
+    return results
+
+
+def _on_a_rank(job: Function, args_by_rank: Sequence[tuple]) -> Any:
+    return job(*args_by_rank[dist.get_rank()])
 
 
 def on_real_ranks(fn: Function, args_by_rank: Sequence[tuple], hangs: str = "") -> list[Any]:
-    """Run `fn` on new CPU ranks. `hangs` is how the diagnosis of a planted deadlock starts."""
+    """Run an answer on new CPU ranks. `hangs` is how the diagnosis of a planted deadlock starts."""
 
-    def on_a_rank() -> Any:
+    def job(*args: Any) -> Any:
         try:
-            return fn(*args_by_rank[dist.get_rank()])
-        except Stop as stop:
-            return stop
-        except NotImplementedError as error:
-            if error.args:  # torch's, not the stub's
-                raise
-            return Stop("Write the function, and run this cell again.", None, "not attempted")
+            return fn(*args)
+        except Fault as fault:
+            return fault
+
+    def explain(error: RankError) -> Fault:
+        shown = preformatted(error.diagnosis)
+        if hangs and isinstance(error, DeadlockError) and error.diagnosis.startswith(hangs):
+            return Fault(UNFIXED, shown, "not attempted")
+        return Fault("The ranks did not finish.", shown)
 
     with Cluster(len(args_by_rank), "cpu", timeout=60) as cluster:
-        try:
-            results = cluster.run(on_a_rank)
-        except RankError as error:
-            text = error.diagnosis
-            shown = Picture(f'<pre style="white-space:pre-wrap">{escape(text)}</pre>', text)
-            if hangs and isinstance(error, DeadlockError) and text.startswith(hangs):
-                raise Stop(UNFIXED, shown, "not attempted") from None
-            raise Stop("The ranks did not finish.", shown) from None
-    for result in results:
-        if isinstance(result, Stop):
-            raise result
-    return results
+        return run_on(cluster, job, args_by_rank, explain)
 
 
 def watch_real_ranks(
@@ -55,28 +64,3 @@ def watch_real_ranks(
 
     both = on_real_ranks(watched, args_by_rank)
     return [result for result, _ in both], [calls for _, calls in both]
-
-
-def check_cost(
-    calls: Sequence[Sequence[Call]], budgets: Sequence[int], hint: str, most_calls: int = 0
-) -> None:
-    """Stop if a rank sent more bytes than its budget, or made more than `most_calls`, if given.
-
-    Call it only once the values are right, since a wrong value is the more useful thing to hear.
-    """
-    sent = [sum(call.sent for call in own) for own in calls]
-    rows = [
-        [f"rank {r}", len(own), f"{sent[r]:,}", f"{budgets[r]:,}"] for r, own in enumerate(calls)
-    ]
-    shown = table(["", "calls", "bytes sent", "budget"], rows)
-    made = max(map(len, calls))
-    if most_calls and made > most_calls:
-        raise Stop(
-            f"The values are right, but a rank made {made} calls, and the budget is {most_calls}. "
-            "Each call pays the latency, so join what you can into one message.",
-            shown,
-        )
-    for r, budget in enumerate(budgets):
-        if sent[r] > budget:
-            problem = f"rank {r} sent {sent[r]:,} bytes, and its budget is {budget:,}"
-            raise Stop(f"The values are right, but {problem}. {hint}", shown)

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from course_lib.exercises.toolkit.cases import Case, Mistake, Stop, by_name
+from course_lib.exercises.toolkit.cases import Case, Mistake, by_name
+from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.running import marking_nan
 from course_lib.experiments import compare
 from course_lib.views import grid, table
@@ -17,16 +18,16 @@ __all__: list[str] = []
 
 def check_number(result: Any, case: Case, fits_every_case: Callable[[int], bool]) -> None:
     if not isinstance(result, Real):
-        raise Stop(f"It must return a number, not a {type(result).__name__}.")
+        raise Fault(f"It must return a number, not a {type(result).__name__}.")
     if result == case.expected:
         return
-    mistake = _only_one(
+    mistake = only_one(
         mistake
         for place, mistake in enumerate(case.mistakes)
         if result == mistake.gives and fits_every_case(place)
     )
     evidence = table(["", "result"], [["expected", f"{case.expected:,}"], ["yours", f"{result:,}"]])
-    raise Stop(mistake.hint if mistake else "The number is wrong.", evidence)
+    raise Fault(mistake.hint if mistake else "The number is wrong.", evidence)
 
 
 def check_tensors(result: Any, case: Case) -> None:
@@ -35,7 +36,7 @@ def check_tensors(result: Any, case: Case) -> None:
         ranks = len(expected[name])
         is_list = isinstance(by_rank, list | tuple) and len(by_rank) == ranks
         if not is_list or not all(isinstance(tensor, Tensor) for tensor in by_rank):
-            raise Stop(f"{name or 'The result'} must be a list of {ranks} tensors, one a rank.")
+            raise Fault(f"{name or 'The result'} must be a list of {ranks} tensors, one a rank.")
     evidence = stack(
         *(
             grid({f"expected {name}": expected[name], f"your {name or 'result'}": actual[name]})
@@ -45,16 +46,16 @@ def check_tensors(result: Any, case: Case) -> None:
     report = compare(case.expected, result, levels=("rank",), sides=("the answer", "yours"))
     if not report:
         alike = (m for m in case.mistakes if compare(marking_nan(m.gives), marking_nan(result)))
-        if mistake := _only_one(alike):
-            raise Stop(mistake.hint, evidence, "not attempted" if mistake.planted else "failed")
+        if mistake := only_one(alike):
+            raise Fault(mistake.hint, evidence, "not attempted" if mistake.planted else "failed")
         close = compare(case.expected, result, rtol=1e-3, atol=0)
         hint = "It is very close: is there an epsilon, or a lower precision? " if close else ""
-        raise Stop(f"{hint}The values differ, first at {report.first_failure}", evidence)
+        raise Fault(f"{hint}The values differ, first at {report.first_failure}", evidence)
     if case.identical and report.verdict != "identical":
-        raise Stop(f"{case.identical} First at {report.first_inexact}")
+        raise Fault(f"{case.identical} First at {report.first_inexact}")
 
 
-def _only_one(mistakes: Iterable[Mistake]) -> Mistake | None:
+def only_one(mistakes: Iterable[Mistake]) -> Mistake | None:
     """If several mistakes give the learner's result, naming any one of them may mislead."""
     by_hint = {mistake.hint: mistake for mistake in mistakes}
     return by_hint.popitem()[1] if len(by_hint) == 1 else None

@@ -1,11 +1,15 @@
-"""Record a rank's calls of torch.distributed: their bytes, and their order among other events."""
+"""Record a real rank's calls of torch.distributed: their bytes, and what they were hidden behind.
+
+Every call passes through torch's dispatcher, however it was imported or spelled.
+"""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from course_lib import torch_internals
@@ -15,12 +19,17 @@ from course_lib.memory import tensors_in
 
 __all__: list[str] = []
 
+# These send nothing that the emulated link counts, but an exercise's budget of calls includes them.
+_FREE = ("recv_any_source_", "monitored_barrier_")
+
 
 @dataclass
 class Call:
-    sent: float  # bytes, as the emulated link counts them
+    name: str  # the dispatcher's, such as "send" or "allreduce"
+    ranks: list[int]  # that take part
+    size: int  # the bytes of all the tensors in its largest argument
+    sent: float  # the bytes that this rank sends to others, by the formulas of lesson 01
     hops: int
-    size: int  # bytes, of the tensors in its largest argument
     hidden: bool = False  # whether the rank went on computing before it waited for this call
 
 
@@ -28,9 +37,9 @@ def bytes_sent(calls: Sequence[Call]) -> float:
     return sum(call.sent for call in calls)
 
 
-def all_reduce_bytes(size: int, N: int) -> float:
-    """What each rank sends in an all-reduce of `size` bytes."""
-    return 2 * size * (N - 1) / N
+def whole_bytes_sent(calls: Sequence[Call]) -> int:
+    """Each call's bytes are rounded down, for a budget that is a whole number."""
+    return sum(int(call.sent) for call in calls)
 
 
 class Traffic:
@@ -58,8 +67,7 @@ class Traffic:
     def _kernel(self, name: str, start: Callable[..., Any], *args: Any) -> Any:
         result = start(*args)
         if self._calls is not None:
-            size = max(sum(t.nbytes for t in tensors_in(own)) for own in args)
-            self._calls.append(call := Call(*cost_of(name, args), size))
+            self._calls.append(call := _describe(name, args))
             if self._travelling is not None:
                 request = result[-1] if isinstance(result, tuple) else result
                 work = torch_internals.unbox_work(request)  # the caller gets this same object
@@ -88,13 +96,33 @@ class Traffic:
             follow(kind)
 
 
+def _describe(name: str, args: Sequence[Any]) -> Call:
+    place = next(i for i, arg in enumerate(args) if isinstance(arg, torch.ScriptObject))
+    ranks = dist.get_process_group_ranks(torch_internals.unbox_group(args[place]))
+    if name in ("send", "recv_"):
+        ranks = [dist.get_rank(), ranks[args[place + 1]]]
+    size = max(sum(t.nbytes for t in tensors_in(own)) for own in args[:place])
+    sent, hops = cost_of(name, args) if name in ROUTES else (0, 0)
+    return Call(name.strip("_"), ranks, size, sent, hops)
+
+
 @contextmanager
-def watching_traffic(follow_waits: bool = False) -> Iterator[Traffic]:
+def watching_traffic(
+    names: Collection[str] = ROUTES, follow_waits: bool = False
+) -> Iterator[Traffic]:
+    """Watch the operators with these names. `follow_waits` lets a call be found `hidden`."""
     traffic = Traffic()
     with ExitStack() as stack:
-        kernels = {name: functools.partial(traffic._kernel, name) for name in ROUTES}
-        operators.intercept("assignment", kernels)
-        stack.callback(operators.intercept, "assignment", {})
+        kernels = {name: functools.partial(traffic._kernel, name) for name in names}
+        operators.intercept("checker", kernels)
+        stack.callback(operators.intercept, "checker", {})
         if follow_waits:
             traffic._follow_waits(stack)
         yield traffic
+
+
+@contextmanager
+def watching_calls() -> Iterator[list[Call]]:
+    """All the calls of one block."""
+    with watching_traffic([*ROUTES, *_FREE]) as traffic, traffic.recording() as calls:
+        yield calls
