@@ -23,19 +23,22 @@ def one_of_each():
     dist.barrier()
     if r == 1:
         dist.send(x, 2)
+        dist.recv(x)
     if r == 2:
         dist.recv(x, 1)
+        dist.send(x, 1)
+    dist.monitored_barrier()
 
 
 @pytest.mark.slow
 def test_each_call_is_charged_what_the_rank_sends():
     _, calls = watch_real_ranks(one_of_each, [()] * 3)
     assert [[call.sent for call in own] for own in calls] == [
-        [0, 24, 24, 0, 32, 48, 48, 16, 20, 0],
-        [48, 0, 0, 48, 32, 48, 48, 16, 16, 0, 24],
-        [0, 24, 24, 0, 32, 48, 48, 16, 12, 0, 0],
+        [0, 24, 24, 0, 32, 48, 48, 16, 20, 0, 0],
+        [48, 0, 0, 48, 32, 48, 48, 16, 16, 0, 24, 0, 0],
+        [0, 24, 24, 0, 32, 48, 48, 16, 12, 0, 0, 24, 0],
     ]
-    assert [(own[-1].name, own[-1].ranks) for own in calls[1:]] == [
-        ("send", [1, 2]),
-        ("recv", [2, 1]),
+    assert [[(call.name, call.ranks) for call in own[-3:-1]] for own in calls[1:]] == [
+        [("send", [1, 2]), ("recv_any_source", [0, 1, 2])],
+        [("recv", [2, 1]), ("send", [2, 1])],
     ]

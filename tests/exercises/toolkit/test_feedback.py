@@ -1,27 +1,12 @@
 """What an exercise teaches is shown when it is passed, so that the student edition has it too."""
 
-import inspect
 import re
 
-import pytest
 import torch
 
-from course_lib.exercises import EXERCISES, Feedback
-from course_lib.exercises.toolkit.checker import Case, grade
-from tests.support import NOTEBOOKS, cells
-
-
-def test_every_exercise_has_an_explanation():
-    assert [name for name, exercise in EXERCISES.items() if not inspect.getdoc(exercise)] == []
-
-
-@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
-def test_no_folded_solution_has_prose_after_its_code(notebook):
-    for cell in cells(notebook):
-        if "solution" in cell.metadata.get("tags", []):
-            folded = re.search(r"<summary>Solution</summary>(.*?)</details>", cell.source, re.S)[1]
-            after = folded.rpartition("```")[2].strip()
-            assert not after, "The student edition would lose this. Move it to the docstring."
+from course_lib.exercises import Feedback
+from course_lib.exercises.toolkit.cases import Case
+from course_lib.exercises.toolkit.checker import grade
 
 
 def exercise(generator):

@@ -11,9 +11,9 @@ from course_lib.collectives import SimulatedGroup, Trace, simulated
 from course_lib.collectives.simulated import all_reduce as renamed
 from course_lib.collectives.trace import unrecorded
 from course_lib.exercises import EXERCISES, check
-from course_lib.exercises.toolkit.checker import Case, grade
-from tests.exercises.conftest import starts_ranks
-from tests.exercises.test_check import SOLUTIONS, define
+from course_lib.exercises.toolkit.cases import Case
+from course_lib.exercises.toolkit.checker import grade
+from tests.exercises.support import SOLUTIONS, define, starts_ranks
 
 ZERO2 = """
 def zero2_momentum_step(w, g, momentum, lr, beta):

@@ -9,7 +9,8 @@ import torch
 
 from course_lib.collectives import real
 from course_lib.exercises import EXERCISES, check
-from course_lib.exercises.toolkit.checker import Case, grade
+from course_lib.exercises.toolkit.cases import Case
+from course_lib.exercises.toolkit.checker import grade
 from course_lib.exercises.toolkit.own_work import ALLOWED, FORBIDDEN, PLUMBING
 from course_lib.local_sgd import QuadraticRule, plan_rounds
 from course_lib.muon import newton_schulz
@@ -17,7 +18,7 @@ from course_lib.shampoo import inverse_root
 from course_lib.shampoo import tile as cut_up
 from course_lib.views import grid
 from course_lib.zero import assign_tensors, memory_per_rank
-from tests.exercises.test_check import SOLUTIONS, define
+from tests.exercises.support import SOLUTIONS, define
 
 RULE = QuadraticRule(1.0, 17, 1)
 

@@ -1,11 +1,7 @@
-"""Lesson 08's solutions, each with one known mistake put in, and other right answers."""
-
-import pytest
-
-from course_lib.exercises import check
-from tests.exercises.test_check import SOLUTIONS, define
+"""Wrong answers to lesson 08's exercises, and other right ones."""
 
 SHARE = "order[rank::world_size][: count // world_size]"
+
 MISTAKES = {
     "log_mean_loss": [
         (" / dist.get_world_size()", "", "3× too large"),
@@ -50,29 +46,6 @@ MISTAKES = {
     ],
 }
 OTHER_ANSWERS = {
-    "log_mean_loss": ("dist.all_reduce(total)", "dist.reduce(total, 0)"),
-    "own_examples": (SHARE, "order[: count - count % world_size].chunk(world_size)[rank]"),
+    "log_mean_loss": [("dist.all_reduce(total)", "dist.reduce(total, 0)")],
+    "own_examples": [(SHARE, "order[: count - count % world_size].chunk(world_size)[rank]")],
 }
-
-
-def graded(name, old, new):
-    assert SOLUTIONS[name].count(old) == 1
-    return check(define(SOLUTIONS[name].replace(old, new), name))
-
-
-@pytest.mark.parametrize(
-    ("name", "right", "wrong", "hint"),
-    [
-        pytest.param(name, *mistake, id=f"{name}: {mistake[2]}")
-        for name, mistakes in MISTAKES.items()
-        for mistake in mistakes
-    ],
-)
-def test_each_mistake_gets_its_own_hint(name, right, wrong, hint):
-    feedback = graded(name, right, wrong)
-    assert feedback.status == "failed" and hint in feedback.message
-
-
-@pytest.mark.parametrize("name", OTHER_ANSWERS)
-def test_another_right_answer_passes(name):
-    assert graded(name, *OTHER_ANSWERS[name])

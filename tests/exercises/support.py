@@ -1,0 +1,52 @@
+"""The notebooks' own stubs and solutions."""
+
+import re
+from contextlib import suppress
+from functools import cache
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from course_lib import Cluster
+from course_lib.collectives import pad, simulated
+from course_lib.exercises import EXERCISES, check
+from course_lib.zero import adam_update, shard_of
+from tests.support import NOTEBOOKS, cells, solutions
+
+
+def _by_name(sources):
+    return {re.match(r"def (\w+)", source)[1]: source for source in sources}
+
+
+SOLUTIONS = _by_name(code for notebook in NOTEBOOKS for code in solutions(notebook))
+STUBS = _by_name(
+    cell.source
+    for notebook in NOTEBOOKS
+    for cell in cells(notebook)
+    if "exercise" in cell.metadata.get("tags", [])
+)
+
+
+def define(source, name):
+    scope = {"torch": torch, "simulated": simulated, "pad": pad, "check": check}
+    scope |= {"shard_of": shard_of, "adam": adam_update, "N": 4, "dist": dist}
+    exec(source, scope)
+    return scope[name]
+
+
+def graded(name, old, new):
+    """The feedback on a solution with one change, or on `new` alone if `old` is None."""
+    assert old is None or SOLUTIONS[name].count(old) == 1
+    return check(define(new if old is None else SOLUTIONS[name].replace(old, new), name))
+
+
+@cache
+def starts_ranks(name):
+    """Drive the exercise's first case, with a `Cluster` that refuses to start."""
+    refusing = mock.patch.object(Cluster, "__init__", side_effect=RuntimeError)
+    with refusing as start, suppress(Exception):  # the exercise's own tests report its errors
+        case = next(iter(EXERCISES[name](torch.Generator().manual_seed(0))))
+        if case.drive:
+            case.drive(lambda *args: None, *case.args)
+    return start.called
