@@ -3,14 +3,11 @@
 import sys
 from typing import Any
 
-from course_lib import old_paths
 from course_lib.cluster import Cluster, magic
 from course_lib.experiments.checking.comparison import compare
 
 __all__ = ["Cluster", "compare"]
 __version__ = "0.1.0"
-
-old_paths.install()
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -10,9 +10,8 @@ from torch.optim import Optimizer
 from course_lib.optimizers import RealOptimizer
 from course_lib.optimizers.layouts import Partition
 from course_lib.zero.layout import exchange_for, layout_for
-from course_lib.zero.plain import zero2_step
 
-__all__ = ["Zero", "zero2_step"]
+__all__ = ["Zero"]
 
 
 class Zero(RealOptimizer):

@@ -10,9 +10,8 @@ from torch.optim import Optimizer
 from course_lib.optimizers import SimulatedOptimizer
 from course_lib.optimizers.layouts import Partition
 from course_lib.zero.layout import exchange_for, layout_for
-from course_lib.zero.plain import simulated_zero2_step
 
-__all__ = ["SimulatedZero", "simulated_zero2_step"]
+__all__ = ["SimulatedZero"]
 
 
 class SimulatedZero(SimulatedOptimizer):

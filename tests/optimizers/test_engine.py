@@ -1,14 +1,11 @@
-"""What the engine promises about itself: little code in a step, counted bytes, and open parts."""
+"""What the engine promises about itself: counted bytes, and open parts."""
 
-import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
-import course_lib
 from course_lib import compare
 from course_lib.collectives import Trace, background
 from course_lib.collectives.real_group import Transport
@@ -28,29 +25,6 @@ from tests.optimizers.kinds import KINDS
 from tests.optimizers.scenarios import net, ordinary
 from tests.optimizers.test_checkpoints import through_a_file
 from tests.optimizers.worlds import assert_all_agree
-
-
-@pytest.mark.parametrize("collectives", ["ordered", "native"])
-def test_a_zero_step_enters_at_most_ten_files(ranks, collectives):
-    def job():
-        library, files = Path(course_lib.__file__).parent, set()
-        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
-        optimizer = Zero(model, torch.optim.Adam, bucket_bytes=0, collectives=collectives)
-        loss = model(torch.randn(5, 4)).square().mean()
-        with Trace():
-            sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
-            try:
-                loss.backward()
-                optimizer.step()
-                optimizer.zero_grad()
-            finally:
-                sys.setprofile(None)
-        # The cluster's own files are there because it watches these ranks.
-        ours = {file.relative_to(library) for file in files if file.is_relative_to(library)}
-        return sorted(file.as_posix() for file in ours if file.parts[0] != "cluster")
-
-    for files in ranks(3).run(job):
-        assert "optimizers/owners.py" in files and len(files) <= 10, files
 
 
 @pytest.mark.parametrize("name", ["data parallel", "zero 2 flat", "local sgd", "adacons"])

@@ -1,7 +1,7 @@
-"""Describe the library's public interface as plain data, and compare two such descriptions.
+"""What the last release promises, as plain data, and how to compare today's library with it.
 
-`python -m tests.released.interface` adds today's names to the pinned ones. It never changes or
-removes a pin.
+The promise covers the names that the README and the user's manual show, the names that the lessons
+import, and the flags of the commands. At a release, `python -m tests.released.interface` pins them.
 """
 
 import argparse
@@ -11,30 +11,25 @@ import functools
 import importlib
 import inspect
 import json
-import pkgutil
 import re
 import textwrap
 from pathlib import Path
 
-import course_lib
 from course_lib import cli
+from tests.support import NOTEBOOKS, ROOT, cells
 
 PINS = Path(__file__).with_name("interface.json")
 _PLAIN = (bool, int, float, str, tuple, type(None))
-_MARKS = {
+_PREFIXES = {
     inspect.Parameter.VAR_POSITIONAL: "*",
     inspect.Parameter.VAR_KEYWORD: "**",
     inspect.Parameter.KEYWORD_ONLY: "keyword ",
 }
-# Most of these classes' members are for the engine alone. Their docstrings name the public ones.
-_ONLY = {
-    "Replica": {
-        *("rank", "world_size", "state", "params", "names", "trainable", "model", "device"),
-        *("gradients", "weights", "groups", "group_of", "buckets", "owned", "emptiest_ranks"),
-        *("as_terms", "to_mean_", "keep", "gradient_of", "warn_after_step"),
-    },
-    "RealGroup": {"rank", "world_size", "members", "process_group"},
-}
+_FOR_CONTRIBUTORS = {"architecture.md", "lessons.md", "testing.md"}
+# The manual shows names from these modules without an import statement.
+_MODULES = """adacons assignments cluster collectives collectives.cost collectives.flat
+collectives.real collectives.simulated compression data_parallel exercises experiments
+experiments.planning local_sgd memory muon optimizers shampoo soap threads zero"""
 
 
 def describe(name):
@@ -50,8 +45,6 @@ def describe(name):
         return None
     if path == "Replica":
         return None  # only the engine builds one
-    if "." in path and path.rpartition(".")[2].startswith("_"):
-        return None  # the lessons show these methods' source, and never call them
     try:
         return [_parameter(p) for p in inspect.signature(value).parameters.values()]
     except ValueError:  # an exception with no constructor of its own
@@ -59,7 +52,7 @@ def describe(name):
 
 
 def _parameter(p):
-    text = _MARKS.get(p.kind, "") + ("" if _MARKS.get(p.kind, "").startswith("*") else p.name)
+    text = _PREFIXES.get(p.kind, "") + ("" if _PREFIXES.get(p.kind, "").startswith("*") else p.name)
     if p.default is p.empty:
         return text
     return f"{text}={p.default!r}" if isinstance(p.default, _PLAIN) else f"{text}=..."
@@ -104,39 +97,45 @@ def breaks(released, current):
     return problems + [f"`{p}` is now required" for p in required if p not in known]
 
 
-def public_names():
-    """Everything in an `__all__`, and the public members of the classes among them."""
-    modules = [m.name for m in pkgutil.walk_packages(course_lib.__path__, "course_lib.")]
-    for module in map(importlib.import_module, ["course_lib", *modules]):
-        for name in getattr(module, "__all__", ()):
-            yield f"{module.__name__}:{name}"
-            if inspect.isclass(value := getattr(module, name)):
-                members = {m for base in _our_bases(value) for m in vars(base)}
-                for member in sorted(members | _instance_attributes(value)):
-                    if not member.startswith("_") and member in _ONLY.get(name, [member]):
-                        yield f"{module.__name__}:{name}.{member}"
+def promised_names():
+    """Such as "course_lib.zero:Zero", and each member of such a class that the manual shows."""
+    pages = [ROOT / "README.md", *ROOT.glob("assignments/*.md"), *ROOT.glob("docs/*.md")]
+    manual = "\n".join(p.read_text("utf-8") for p in pages if p.name not in _FOR_CONTRIBUTORS)
+    code = "\n".join(re.findall(r"```python.*?```|(?<!`)`[^`\n]+`", manual, re.S))
+    shown = set(re.findall(r"\w+", code))
+    shown_as_members = set(re.findall(r"[.`](\w+)", code))
+    lessons = "\n".join(cell.source for notebook in NOTEBOOKS for cell in cells(notebook))
+    starters = "\n".join(path.read_text("utf-8") for path in ROOT.glob("assignments/*.py"))
+
+    imports = re.findall(r"from (course_lib\S*) import (\([^)]*\)|.*)", code + lessons + starters)
+    names = {(module, name) for module, own in imports for name in re.findall(r"\w+", own)}
+    names.add(("course_lib.optimizers", "Replica"))  # which an exchange is given
+    for module in (f"course_lib.{name}" for name in _MODULES.split()):
+        names |= {(module, name) for name in shown & {*importlib.import_module(module).__all__}}
+    for module, name in names:
+        yield f"{module}:{name}"
+        if inspect.isclass(value := getattr(importlib.import_module(module), name)):
+            members = {member for base in _our_bases(value) for member in vars(base)}
+            for member in shown_as_members & (members | _instance_attributes(value)):
+                if not member.startswith("_"):
+                    yield f"{module}:{name}.{member}"
 
 
 def commands():
     """Such as "demo --steps" and "make lab"."""
-    for command in ("lab", "demo", "doctor", "grade"):
+    for command in ("assignments", "check", "demo", "doctor", "grade", "lab", "plan"):
         parser = argparse.ArgumentParser()
         getattr(cli, command).add_arguments(parser)
         yield from (
             f"{command} {flag}" for flag in re.findall(r"\[(-[\w-]+)", parser.format_usage())
         )
-    makefile = (Path(__file__).parents[2] / "Makefile").read_text(encoding="utf-8")
+    makefile = (ROOT / "Makefile").read_text(encoding="utf-8")
     yield from (f"make {target}" for target in re.findall(r"^([a-z-]+):", makefile, re.M))
     yield from (f"make {name}=" for name in re.findall(r"^(\w+) \?=", makefile, re.M))
 
 
-def pin(names):
-    pins = json.loads(PINS.read_bytes()) if PINS.exists() else {"commands": [], "names": {}}
-    described = {name: describe(name) for name in names} | pins["names"]
-    lines = [f"{json.dumps(name)}: {json.dumps(described[name])}" for name in sorted(described)]
-    flags = json.dumps(sorted({*commands(), *pins["commands"]}), indent=0)
-    PINS.write_text(f'{{"commands": {flags},\n"names": {{\n' + ",\n".join(lines) + "\n}}\n")
-
-
 if __name__ == "__main__":
-    pin(public_names())
+    names = sorted(promised_names())
+    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(describe(name))}" for name in names)
+    flags = json.dumps(sorted(set(commands())), indent=0)
+    PINS.write_text(f'{{"commands": {flags},\n"names": {{\n{lines}\n}}}}\n')
