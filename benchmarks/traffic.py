@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from benchmarks.measure import print_table
 from course_lib import Cluster
-from course_lib.collectives import Flavour, Trace, real
+from course_lib.collectives import Algorithm, Trace, real
 
 ELEMENTS = 4_000_003  # 16 MB of float32, which no number of ranks here divides
 ROUNDS, TOLERANCE = 5, 0.02
@@ -19,14 +19,14 @@ def loopback_bytes() -> int:
     return next(counters[name].bytes_sent for name in ("lo", "lo0") if name in counters)
 
 
-def call(name: str, collectives: Flavour) -> Trace:
+def call(name: str, collectives: Algorithm) -> Trace:
     x = torch.ones(ELEMENTS // dist.get_world_size() if name == "all_gather" else ELEMENTS)
     with Trace() as trace:
         getattr(real, name)(x, collectives=collectives)
     return trace
 
 
-def measure(cluster: Cluster, name: str, collectives: Flavour) -> tuple[int, float]:
+def measure(cluster: Cluster, name: str, collectives: Algorithm) -> tuple[int, float]:
     """All ranks' bytes, traced and counted. The counter also sees the rest of this machine."""
     counted = []
     for _ in range(ROUNDS):

@@ -21,7 +21,7 @@ from course_lib.cli.arguments import LINK_FORMS, link, positive
 from course_lib.cli.ranks import on_ranks
 from course_lib.cluster import group
 from course_lib.cluster.limits.settings import describe_link
-from course_lib.collectives import Flavour
+from course_lib.collectives import Algorithm
 from course_lib.commands import course_command
 from course_lib.experiments import load_text
 from course_lib.experiments.demos import long_run
@@ -48,7 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--device", choices=["cpu", "cuda"], help="default: $COURSE_DEVICE, or else cpu")
     option("--nproc", type=positive, help=f"ranks; default: one a GPU, or {_CPU_RANKS} on the CPU")
     option("--steps", type=positive, default=100, help="default: %(default)s")
-    option("--collectives", choices=get_args(Flavour), help="default: both; at scale, the device's")
+    option(
+        "--collectives", choices=get_args(Algorithm), help="default: both; at scale, the device's"
+    )
     option("--plot", type=Path, default=Path("results/demo.png"), help="default: %(default)s")
     option("--link", type=link, help=f"emulate a slow link: {LINK_FORMS}")
     option("--torchrun", action="store_true", help="start the ranks with torchrun")
@@ -121,7 +123,7 @@ def _prints_notes(args: argparse.Namespace) -> bool:
 def _in_full(args: argparse.Namespace, device: str, launch: Launch) -> int:
     """Small jobs, of which every step is simulated too."""
     names = [args.name] if args.name else list(demos())
-    flavours = [args.collectives] if args.collectives else get_args(Flavour)
+    flavours = [args.collectives] if args.collectives else get_args(Algorithm)
     jobs = [(name, flavour) for name in names for flavour in flavours]
     steps, watched = range(1, args.steps + 1), sys.stderr.isatty()
     if _prints_notes(args):  # on other ranks, which have no GPU yet, simulating would use GPU 0
@@ -158,7 +160,7 @@ def _note_memory(kept: int) -> None:
         )
 
 
-def _run_jobs(jobs: Sequence[tuple[str, Flavour]], steps: range, watched: bool) -> list[Run]:
+def _run_jobs(jobs: Sequence[tuple[str, Algorithm]], steps: range, watched: bool) -> list[Run]:
     show = watched and dist.get_rank() == 0
     with warnings.catch_warnings(action="ignore", category=KeptStatesWarning):
         return [

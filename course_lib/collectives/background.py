@@ -9,7 +9,7 @@ Each gives the same result and the same trace as its namesake in `real.py`, with
   the ranks, `chunks[r]` lists the parts of rank r's chunk.
 
 A sum may be given `add_in`, a wider dtype than the one that travels. A backend cannot do that, so
-such a sum is "ordered" in either flavour.
+such a sum is "ordered" in either algorithm.
 """
 
 from collections import deque
@@ -42,7 +42,7 @@ _ENDED = object()
 class Pipeline:
     """Runs operations in the order they are started, and lets the latest `depth` overlap.
 
-    An operation may have several legs, as an all-reduce has two. Resuming it waits for one leg and
+    An operation may have several phases, as an all-reduce has two. Resuming it waits for one phase and
     starts the next, which then travels along with the newest operation. The order depends only on
     the calls that are made here, so it is the same on every rank, and their messages pair up.
     """
@@ -180,7 +180,7 @@ def all_reduce_(
         yield from _share_chunks(chunks, transport)
 
 
-def legs_of_all_reduce(count: int, group: RealGroup, device: torch.device) -> int:
+def phases_of_all_reduce(count: int, group: RealGroup, device: torch.device) -> int:
     """How many times an all-reduce of `count` bytes sends and then waits."""
     return 1 if group.is_native(device) or _swaps(count, group) else 2
 
@@ -222,9 +222,9 @@ def rows_by_part(arrived: Tensor, parts: Parts, world_size: int) -> list[Tensor]
 
 
 def _swaps(count: int, group: RealGroup) -> bool:
-    """Two ranks send the same bytes if they swap whole vectors, and then they need no second leg.
+    """Two ranks send the same bytes if they swap whole vectors, and then they need no second phase.
 
-    But each must hold and add twice as much, which for a large vector costs more than the leg.
+    But each must hold and add twice as much, which for a large vector costs more than the phase.
     """
     return group.world_size == 2 and count <= _SWAP_BYTES
 

@@ -3,7 +3,7 @@
 Every rank of the group must make the same call. Inputs are never changed. `simulated.py` has the
 same functions in the same order, and says what each one does.
 
-`collectives=` chooses between two flavours:
+`collectives=` chooses between two algorithms:
 
 - "ordered", the default on the CPU, only moves data, and adds it up here in rank order. It gives
   the same bits as the simulation.
@@ -23,7 +23,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from course_lib.collectives import chunks
 from course_lib.collectives.chunks import add_in_rank_order, copy, cut
-from course_lib.collectives.real_group import Flavour, RealGroup, Transport, choose_flavour
+from course_lib.collectives.real_group import Algorithm, RealGroup, Transport, choose_algorithm
 from course_lib.collectives.trace import recorded_as
 
 __all__ = [
@@ -41,7 +41,11 @@ Group = dist.ProcessGroup | RealGroup | None
 
 
 def broadcast(
-    tensor: Tensor, src: int = 0, *, process_group: Group = None, collectives: Flavour | None = None
+    tensor: Tensor,
+    src: int = 0,
+    *,
+    process_group: Group = None,
+    collectives: Algorithm | None = None,
 ) -> Tensor:
     """Return rank `src`'s tensor. On the other ranks, only the shape and dtype are used."""
     group, own = _prepare(tensor, process_group, collectives)
@@ -57,7 +61,11 @@ def broadcast(
 
 
 def reduce(
-    tensor: Tensor, dst: int = 0, *, process_group: Group = None, collectives: Flavour | None = None
+    tensor: Tensor,
+    dst: int = 0,
+    *,
+    process_group: Group = None,
+    collectives: Algorithm | None = None,
 ) -> Tensor | None:
     """Return the sum of all ranks' tensors on rank `dst`, and None on the others."""
     group, own = _prepare(tensor, process_group, collectives)
@@ -79,9 +87,9 @@ def all_to_all(
     sizes: Sequence[int] | None = None,
     *,
     process_group: Group = None,
-    collectives: Flavour | None = None,
+    collectives: Algorithm | None = None,
 ) -> Tensor:
-    """Return this rank's chunk of every rank's tensor. It adds nothing: the flavours are one."""
+    """Return this rank's chunk of every rank's tensor. It adds nothing, in either algorithm."""
     group, own = _prepare(tensor, process_group, collectives)
     flat, sizes = cut(own, group.world_size, sizes)
     rows = Transport("all_to_all", group).swap_chunks(flat, sizes)
@@ -93,7 +101,7 @@ def reduce_scatter(
     sizes: Sequence[int] | None = None,
     *,
     process_group: Group = None,
-    collectives: Flavour | None = None,
+    collectives: Algorithm | None = None,
 ) -> Tensor:
     """Return this rank's chunk of the sum: ⌈Ψ/N⌉ elements, zero-padded, or `sizes[rank]`."""
     group, own = _prepare(tensor, process_group, collectives)
@@ -115,7 +123,7 @@ def all_gather(
     sizes: Sequence[int] | None = None,
     *,
     process_group: Group = None,
-    collectives: Flavour | None = None,
+    collectives: Algorithm | None = None,
 ) -> Tensor:
     """Return all ranks' tensors, flattened and joined. Give `sizes` if their lengths differ."""
     group, own = _prepare(tensor, process_group, collectives)
@@ -134,7 +142,7 @@ def all_gather(
 
 
 def all_reduce(
-    tensor: Tensor, *, process_group: Group = None, collectives: Flavour | None = None
+    tensor: Tensor, *, process_group: Group = None, collectives: Algorithm | None = None
 ) -> Tensor:
     """Return the sum of all ranks' tensors."""
     group, own = _prepare(tensor, process_group, collectives)
@@ -149,9 +157,9 @@ def all_reduce(
 
 
 def send_right(
-    tensor: Tensor, *, process_group: Group = None, collectives: Flavour | None = None
+    tensor: Tensor, *, process_group: Group = None, collectives: Algorithm | None = None
 ) -> Tensor:
-    """Send to rank + 1, and return what rank − 1 sent. It adds nothing: the flavours are one."""
+    """Send to rank + 1, and return what rank − 1 sent. It adds nothing, in either algorithm."""
     group, own = _prepare(tensor, process_group, collectives)
     r, N = group.rank, group.world_size
     transport, arrived = Transport("send_right", group), copy(own)
@@ -161,11 +169,11 @@ def send_right(
 
 
 def ring_all_reduce(
-    tensor: Tensor, *, process_group: Group = None, collectives: Flavour | None = None
+    tensor: Tensor, *, process_group: Group = None, collectives: Algorithm | None = None
 ) -> Tensor:
     """`all_reduce` in 2(N − 1) hops between neighbours, one chunk a hop.
 
-    The ring fixes the order of every sum, so the flavours are one.
+    The ring fixes the order of every sum, in either algorithm.
     """
     group, own = _prepare(tensor, process_group, collectives)
     r, N = group.rank, group.world_size
@@ -181,7 +189,9 @@ def ring_all_reduce(
     return held.view(-1)[: tensor.numel()].view(tensor.shape).to(tensor.device)
 
 
-def _prepare(tensor: Tensor, group: Group, collectives: Flavour | None) -> tuple[RealGroup, Tensor]:
+def _prepare(
+    tensor: Tensor, group: Group, collectives: Algorithm | None
+) -> tuple[RealGroup, Tensor]:
     """The group, and the tensor as the backend needs it.
 
     That is outside autograd, on the device that carries it, and contiguous, because gloo silently
@@ -192,6 +202,6 @@ def _prepare(tensor: Tensor, group: Group, collectives: Flavour | None) -> tuple
         group = RealGroup(group, collectives)
     elif collectives not in (None, group.collectives):
         group = RealGroup(group.process_group, collectives)
-    choose_flavour(group.collectives, tensor.device)  # which refuses one that does not exist
+    choose_algorithm(group.collectives, tensor.device)  # which refuses one that does not exist
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     return group, dense.to(group.carrier(tensor.device))

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from course_lib.collectives.trace import record
 
-__all__ = ["Flavour", "RealGroup"]
+__all__ = ["Algorithm", "RealGroup"]
 
-Flavour = Literal["ordered", "native"]
+Algorithm = Literal["ordered", "native"]
 
 # Keeps our messages apart from any that the caller has in flight under the default tag, 0.
 # NCCL has no tags.
@@ -30,7 +30,7 @@ class Progress:
 
 
 class RealGroup:
-    """The ranks that talk to one another, as one of them sees it, and the flavour that they use.
+    """The ranks that talk to one another, as one of them sees it, and the algorithm that they use.
 
     Any real collective takes it as `process_group=`. With no process group, it is a world of one.
 
@@ -41,7 +41,7 @@ class RealGroup:
     """
 
     def __init__(
-        self, process_group: dist.ProcessGroup | None = None, collectives: Flavour | None = None
+        self, process_group: dist.ProcessGroup | None = None, collectives: Algorithm | None = None
     ) -> None:
         self.process_group, self.collectives = process_group, collectives
         self.rank, self.world_size = rank_and_world_size(process_group)
@@ -83,14 +83,14 @@ class RealGroup:
 
     def is_native(self, device: torch.device) -> bool:
         """Whether tensors on `device` are added up by the backend's own collectives."""
-        return choose_flavour(self.collectives, device) == "native" and self.connected
+        return choose_algorithm(self.collectives, device) == "native" and self.connected
 
 
 class Transport:
     """One rank's end of one collective. It adds each tensor that it sends to the trace.
 
     The backend's own collectives do not say what they send, so each call of one counts as the bytes
-    that the "ordered" flavour would need. They all start in the background, and return a request.
+    that the "ordered" algorithm would need. They all start in the background, and return a request.
     """
 
     def __init__(self, operation: str, group: RealGroup) -> None:
@@ -187,8 +187,8 @@ def global_ranks(group: dist.ProcessGroup | None) -> tuple[int, ...]:
     return tuple(dist.get_process_group_ranks(group)) if dist.is_initialized() else (0,)
 
 
-def choose_flavour(collectives: Flavour | None, device: torch.device) -> Flavour:
-    """The flavour that was asked for, or the default: "native" on a GPU, else "ordered"."""
+def choose_algorithm(collectives: Algorithm | None, device: torch.device) -> Algorithm:
+    """The algorithm that was asked for, or the default: "native" on a GPU, else "ordered"."""
     if collectives not in ("ordered", "native", None):
         raise ValueError(f'collectives must be "ordered" or "native", not {collectives!r}.')
     return collectives or ("native" if device.type == "cuda" else "ordered")

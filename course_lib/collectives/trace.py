@@ -139,16 +139,16 @@ def kept_together(operation: Generator[Any, None, T]) -> Generator[Any, None, T]
     """
     listeners, last = list(_recording), None
     while True:
-        with unrecorded() as leg:
+        with unrecorded() as phase:
             try:
                 waiting_for, end = next(operation), None
             except StopIteration as stop:
                 end = stop
-        for events in (trace.events for trace in listeners if leg.events):
+        for events in (trace.events for trace in listeners if phase.events):
             earlier = (n + 1 for n in reversed(range(len(events))) if events[n] is last)
             place = len(events) if last is None else next(earlier, len(events))
-            events[place:place] = leg.events
-        last = leg.events[-1] if leg.events else last
+            events[place:place] = phase.events
+        last = phase.events[-1] if phase.events else last
         if end is not None:
             return end.value
         yield waiting_for

@@ -72,7 +72,7 @@ class Compressor:
         # 3. Decode and average them.
         return [self._average(table[r].view(N, -1), messages[r], x[r], r) for r in range(N)]
 
-    def legs(self, group: RealGroup, device: torch.device) -> int:
+    def phases(self, group: RealGroup, device: torch.device) -> int:
         """How many times `mean` sends and then waits, so that those waits can be spread out."""
         return 1
 

@@ -65,8 +65,8 @@ class PowerSGD(Compressor):
             second = wide.all_reduce(second, group, N, dtype)
         return [own[r].finish(second[r]) for r in range(N)]
 
-    def legs(self, group: RealGroup, device: torch.device) -> int:
-        return 2 * background.legs_of_all_reduce(0, group, device)
+    def phases(self, group: RealGroup, device: torch.device) -> int:
+        return 2 * background.phases_of_all_reduce(0, group, device)
 
 
 class _Factors:

@@ -63,7 +63,7 @@ class Quantize(Compressor):
         means = simulated.all_gather(mean, process_group=group)
         return [own[r].finish(means[r].view(N, -1)) for r in range(N)]
 
-    def legs(self, group: RealGroup, device: torch.device) -> int:
+    def phases(self, group: RealGroup, device: torch.device) -> int:
         return 2
 
 

@@ -11,30 +11,30 @@ __all__: list[str] = []
 
 
 class Journey:
-    """Starts an operation that has `legs` legs, each of which can start only when the last ends.
+    """Starts an operation that has `phases` phases, each of which can start only when the last ends.
 
-    The legs start at even intervals, counted in steps and never by the clock. So every rank starts
+    The phases start at even intervals, counted in steps and never by the clock. So every rank starts
     its messages in the same order, and they pair up.
     """
 
-    def __init__(self, operation: Operation[Any], legs: int) -> None:
-        self._operation, self._legs = kept_together(operation), legs
+    def __init__(self, operation: Operation[Any], phases: int) -> None:
+        self._operation, self._phases = kept_together(operation), phases
         self._started, self._has_ended, self._result = 0, False, None
         self._requests: list[Any] = []
         weakref.finalize(self, _let_arrive, self._requests, self._operation)
-        self._start_next_leg()
+        self._start_next_phase()
 
     def keep_pace(self, steps: int, delay: int) -> None:
         """`steps` have been taken, of the `delay` that the whole journey has."""
-        while not self._has_ended and self._started <= steps * self._legs // delay:
-            self._start_next_leg()
+        while not self._has_ended and self._started <= steps * self._phases // delay:
+            self._start_next_phase()
 
     def finish(self) -> Any:
         while not self._has_ended:
-            self._start_next_leg()
+            self._start_next_phase()
         return self._result
 
-    def _start_next_leg(self) -> None:
+    def _start_next_phase(self) -> None:
         self._started += 1
         self._requests.clear()
         try:

@@ -163,11 +163,11 @@ class Streaming(EveryHSteps):
         if self.compress is not None:
             g, kept = rank.outer_gradients()
             operation = compressed_mean(self.compress, g, kept, across)
-            rank.journey = Journey(operation, self.compress.legs(across, device))
+            rank.journey = Journey(operation, self.compress.phases(across, device))
         else:
             weights = list(rank.sent.values())
-            legs = background.legs_of_all_reduce(sum(w.nbytes for w in weights), across, device)
-            rank.journey = Journey(_mean(weights, across), legs)
+            phases = background.phases_of_all_reduce(sum(w.nbytes for w in weights), across, device)
+            rank.journey = Journey(_mean(weights, across), phases)
 
     def simulated_send(self, replicas: Sequence[Replica], group: SimulatedGroup) -> None:
         for across, ranks in group.across([replica.state for replica in replicas]):

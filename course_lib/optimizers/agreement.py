@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from course_lib.collectives.chunks import copy
-from course_lib.collectives.real_group import Flavour, as_bytes, choose_flavour
+from course_lib.collectives.real_group import Algorithm, as_bytes, choose_algorithm
 from course_lib.optimizers import checks
 from course_lib.optimizers.probe import check_can_be_sharded
 from course_lib.optimizers.ranks import Ranks
@@ -83,7 +83,7 @@ def agree_on_group(ranks: Ranks, given: Sequence[Any]) -> list[Group]:
     return agree(read, ranks.gather_objects, failure, "The new group differs among ranks")
 
 
-def describe(replica: Replica, collectives: Flavour | None) -> Facts:
+def describe(replica: Replica, collectives: Algorithm | None) -> Facts:
     """All that must be the same on every rank for their collectives to pair up."""
     facts = {name: _kind(p) for name, p in replica.everything().items()}
     if replica.broadcast_buffers:
@@ -101,7 +101,7 @@ def describe(replica: Replica, collectives: Flavour | None) -> Facts:
         names, settings["units"] = replica.shards.names, None
         for unit in replica.shards.units:
             settings |= {f"what gathers {names[p]}": unit.name for p in unit.params}
-    settings["collectives"] = choose_flavour(collectives, replica.device)
+    settings["collectives"] = choose_algorithm(collectives, replica.device)
     return facts | _plain(settings | {"broadcast_buffers": replica.broadcast_buffers})
 
 

@@ -42,7 +42,7 @@ class Exchange:
         takes_gradients: a bucket takes its gradients out of `.grad`, so that they can be freed.
         overlap: `update` may return while its messages are still travelling.
         buckets_in_flight: how many buckets may travel at once. A bucket whose messages have
-            several legs makes room for the next as each leg ends.
+            several phases makes room for the next as each phase ends.
         needs_own_gradients: it would be wrong if DDP averaged the gradients first.
         accepts_ddp: it can be given a `DistributedDataParallel` model.
         every_step: the ranks talk in every step, so the engine may take its census and share the

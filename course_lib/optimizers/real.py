@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from course_lib.collectives import Flavour, RealGroup, RealNodes, real
+from course_lib.collectives import Algorithm, RealGroup, RealNodes, real
 from course_lib.optimizers import agreement, checkpoint, uneven
 from course_lib.optimizers.ddp_guard import DdpGuard
 from course_lib.optimizers.engine import Engine, close_any_at_stage_3
@@ -44,7 +44,7 @@ class RealOptimizer(Engine):
         layout: Layout | None = None,
         *,
         params: Iterable[Any] | None = None,
-        collectives: Flavour | None = None,
+        collectives: Algorithm | None = None,
         broadcast_buffers: bool = True,
         master_weights: bool = False,
         process_group: ProcessGroup | None = None,

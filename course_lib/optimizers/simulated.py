@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from course_lib.collectives import Flavour, SimulatedGroup, SimulatedNodes, simulated
+from course_lib.collectives import Algorithm, SimulatedGroup, SimulatedNodes, simulated
 from course_lib.optimizers import agreement, checkpoint
 from course_lib.optimizers.engine import Engine, close_any_at_stage_3
 from course_lib.optimizers.exchange import Exchange, written_methods
@@ -36,7 +36,7 @@ class SimulatedOptimizer(Engine):
         layout: Layout | None = None,
         *,
         params: Sequence[Iterable[Any]] | None = None,
-        collectives: Flavour | None = None,
+        collectives: Algorithm | None = None,
         broadcast_buffers: bool = True,
         master_weights: bool = False,
         process_group: object = None,

@@ -23,7 +23,7 @@ class ToOwnersInNodes(ToOwners):
     def __init__(self, stage: int, overlap: bool, prefetch: int, ranks_per_node: int) -> None:
         super().__init__(stage, overlap, prefetch)
         self.ranks_per_node = ranks_per_node
-        self.buckets_in_flight = 3  # or the slow legs would not travel during backward
+        self.buckets_in_flight = 3  # or the slow phases would not travel during backward
 
     def reduce_bucket(
         self, replica: Replica, group: RealGroup, bucket: Bucket, gradients: Gradients

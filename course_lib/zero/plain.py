@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from course_lib.collectives import Flavour, real, simulated
+from course_lib.collectives import Algorithm, real, simulated
 from course_lib.collectives.flat import copy_into, flatten, gradients, shard_of, unflatten
 from course_lib.collectives.real_group import rank_and_world_size
 from course_lib.threads import one_thread
@@ -123,7 +123,7 @@ def zero2_step(
     step: int,  # counts from 1
     *,
     process_group: ProcessGroup | None = None,
-    collectives: Flavour | None = None,
+    collectives: Algorithm | None = None,
 ) -> Zero2State:
     """One Adam step on a two-layer model, with m and v sharded. Every rank must call it.
 

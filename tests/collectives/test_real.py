@@ -76,9 +76,9 @@ def test_twins_agree_at_every_size(ranks, world_size, collectives):
     [
         *((d, "ordered") for d in (torch.int16, torch.bool, torch.complex64)),
         *(
-            (d, flavour)
+            (d, algorithm)
             for d in (torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.int32)
-            for flavour in ("ordered", "native")
+            for algorithm in ("ordered", "native")
         ),
     ],
 )

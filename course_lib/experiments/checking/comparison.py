@@ -9,7 +9,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from course_lib.collectives.real_group import Flavour, as_bytes, choose_flavour
+from course_lib.collectives.real_group import Algorithm, as_bytes, choose_algorithm
 from course_lib.experiments.checking.report import Match, Report
 
 __all__ = ["TOLERANCES", "check_twins", "compare"]
@@ -59,7 +59,7 @@ def check_twins(
     real: Any,
     *,
     device: str | torch.device,
-    collectives: Flavour = "ordered",
+    collectives: Algorithm = "ordered",
     levels: Sequence[str] = (),
     tolerance: float | None = None,
 ) -> Match:
@@ -69,7 +69,7 @@ def check_twins(
     `device` is where the real ranks computed. `tolerance` replaces the dtypes' own in `TOLERANCES`.
     """
     where = torch.device(device)
-    ordered = choose_flavour(collectives, where) == "ordered"
+    ordered = choose_algorithm(collectives, where) == "ordered"
     report = _compare(_Walk(("simulated", "real"), None, None, tolerance), simulated, real, levels)
     report.check(identical=ordered and where.type == "cpu")
     return Match(report, ordered)

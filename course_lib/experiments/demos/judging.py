@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from course_lib.collectives import Flavour, Trace
+from course_lib.collectives import Algorithm, Trace
 from course_lib.experiments.checking.comparison import check_twins, compare
 from course_lib.experiments.demos import zero2_demo
 from course_lib.experiments.training.loops import (
@@ -32,7 +32,7 @@ class Outcome:
     """One row of the demo's table."""
 
     name: str
-    collectives: Flavour
+    collectives: Algorithm
     verdict: str  # "identical", "within tolerance" or "MISMATCH"
     problem: str | None
     real_losses: list[float]
@@ -59,7 +59,7 @@ def _demo_of(method: Method) -> Demo:
     def run_simulated(steps: Iterable[int], world_size: int) -> list[Run]:
         return train_simulated(load(), partial(simulated, **keywords), world_size, steps)
 
-    def run_real(steps: Iterable[int], collectives: Flavour) -> Run:
+    def run_real(steps: Iterable[int], collectives: Algorithm) -> Run:
         return train_real(load(), partial(real, collectives=collectives, **keywords), steps)
 
     return Demo(run_simulated, run_real, method.tolerance)
@@ -72,7 +72,7 @@ def bytes_kept(names: Sequence[str], world_size: int, steps: int) -> int:
 
 def judge(
     name: str,
-    collectives: Flavour,
+    collectives: Algorithm,
     device: str,
     simulated: Sequence[Run],
     real: Sequence[Run],

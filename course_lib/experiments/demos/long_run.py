@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import nn
 
 from course_lib.cluster import current_device
-from course_lib.collectives import Flavour
-from course_lib.collectives.real_group import choose_flavour, gather_objects
+from course_lib.collectives import Algorithm
+from course_lib.collectives.real_group import choose_algorithm, gather_objects
 from course_lib.experiments.data.text import Text, sample_text
 from course_lib.experiments.data.workloads import Workload, char_transformer
 from course_lib.experiments.demos import saving
@@ -48,7 +48,7 @@ class Job:
     size: str
     steps: int
     text: Text
-    collectives: Flavour | None = None
+    collectives: Algorithm | None = None
     folder: Path | None = None
     every: int = 50  # steps between reports, and between checkpoints
     precision: str = "float32"
@@ -136,7 +136,7 @@ def _check(job: Job) -> Outcome:
     if N * psi > _MOST_SIMULATED and size != "tiny":
         size = "tiny"
         _say(f"That is too large to simulate on {N} ranks, so a tiny one is checked in its place.")
-    flavour, device = choose_flavour(job.collectives, current_device()), current_device().type
+    flavour, device = choose_algorithm(job.collectives, current_device()), current_device().type
     # Where the twins may round differently, 16 bits would need a tolerance that hides real faults.
     if job.is_mixed and (flavour, device) == ("ordered", "cpu"):
         name, dtype = job.precision, DTYPES[job.precision]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from course_lib.cluster import current_device
-from course_lib.collectives import Flavour, Trace, chunk_size
+from course_lib.collectives import Algorithm, Trace, chunk_size
 from course_lib.collectives.real_group import rank_and_world_size
 from course_lib.experiments.data.digits import Digits, load_digits
 from course_lib.experiments.data.models import mlp_parameters
@@ -37,7 +37,7 @@ def train_simulated(steps: Iterable[int], world_size: int) -> list[Run]:
     return runs
 
 
-def train_real(steps: Iterable[int], collectives: Flavour) -> Run:
+def train_real(steps: Iterable[int], collectives: Algorithm) -> Run:
     digits, device, run = load_digits(_DTYPE), current_device(), Run()
     rank, world_size = rank_and_world_size()
     state = _start(world_size, device)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from course_lib.collectives import Flavour, Trace
+from course_lib.collectives import Algorithm, Trace
 
 __all__ = ["Run", "progress"]
 
@@ -30,7 +30,7 @@ class Demo:
     """One training job, twice. `steps` yields 1, 2, 3 and so on."""
 
     simulated: Callable[[Iterable[int], int], list[Run]]  # (steps, world_size) -> runs by rank
-    real: Callable[[Iterable[int], Flavour], Run]  # (steps, collectives) -> this rank's run
+    real: Callable[[Iterable[int], Algorithm], Run]  # (steps, collectives) -> this rank's run
     tolerance: float | None = None  # for `check_twins`
 
 
