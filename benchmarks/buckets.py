@@ -9,7 +9,7 @@ from benchmarks.measure import print_table
 from benchmarks.steps import LINEAR, TRANSFORMER, Task, prepare, time_steps
 from course_lib import Cluster
 from course_lib.memory import Allocations
-from course_lib.optimizers.layouts import default_bucket_bytes
+from course_lib.optimizers.layouts.sharded import default_bucket_bytes
 from course_lib.views.toolkit.picture import format_bytes
 
 RANKS = 4

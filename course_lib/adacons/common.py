@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from course_lib.adacons.alphas import Alphas
-from course_lib.optimizers.engine import Engine
+from course_lib.optimizers.engine.engine import Engine
 
 __all__: list[str] = []
 

@@ -11,7 +11,7 @@ from course_lib.collectives import RealGroup, SimulatedGroup, background, real, 
 from course_lib.collectives.background import Operation, cut_evenly, rows_by_part, wait
 from course_lib.collectives.flat import copy_into
 from course_lib.optimizers import Bucket, Exchange, Replica
-from course_lib.optimizers.exchange import Gradients
+from course_lib.optimizers.exchanges.exchange import Gradients
 
 __all__: list[str] = []
 

@@ -7,8 +7,10 @@ from typing import Literal
 
 from course_lib.adacons.alphas import Unsort
 from course_lib.adacons.exchange import OnePass, TwoPasses
-from course_lib.optimizers import Bucket, Exchange, Replica, Replicated
-from course_lib.optimizers.buckets import part_of
+from course_lib.optimizers import Bucket, Replicated
+from course_lib.optimizers.exchanges.exchange import Exchange
+from course_lib.optimizers.layouts.buckets import part_of
+from course_lib.optimizers.layouts.parameters import Parameters
 
 __all__: list[str] = []
 
@@ -44,7 +46,7 @@ class FewBuckets(Replicated):
     better, but slow down the step that does not overlap.
     """
 
-    def deal(self, replica: Replica, indices: Sequence[int]) -> list[Bucket]:
+    def buckets_for(self, replica: Parameters, indices: Sequence[int]) -> list[Bucket]:
         quarter = part_of(sum(replica.params[index].nbytes for index in replica.trainable), 4)
         limit = quarter if self.bucket_bytes is None else self.bucket_bytes
-        return Replicated(limit).deal(replica, indices)
+        return Replicated(limit).buckets_for(replica, indices)

@@ -15,8 +15,8 @@ from course_lib.adacons.alphas import Alphas, Unsort, compute_alphas, per_length
 from course_lib.adacons.ddp import FirstPass
 from course_lib.collectives.background import cut_evenly
 from course_lib.optimizers import Bucket, ExchangeState, Replica
-from course_lib.optimizers.checks import refuse_complex
-from course_lib.optimizers.replica import headroom
+from course_lib.optimizers.exchanges.replica import headroom
+from course_lib.optimizers.guards.model import refuse_complex
 from course_lib.optimizers.saved import snapshot
 
 __all__: list[str] = []
@@ -119,8 +119,8 @@ class AdaConsRank(ExchangeState):
     def tensors(self) -> Iterable[Tensor]:
         return () if self.smoothed is None else (self.smoothed,)
 
-    def local_state(self) -> dict[str, Any]:
-        return {"smoothed_alphas": snapshot(self.smoothed)}
+    def own_parts(self) -> dict[str, Any]:
+        return {"smoothed_alphas": self.smoothed}
 
     def prepare_load(self, saved: Mapping[str, Any]) -> Callable[[], None]:
         smoothed, N = saved.get("smoothed_alphas"), self.replica.world_size

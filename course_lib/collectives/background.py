@@ -42,9 +42,9 @@ _ENDED = object()
 class Pipeline:
     """Runs operations in the order they are started, and lets the latest `depth` overlap.
 
-    An operation may have several phases, as an all-reduce has two. Resuming it waits for one phase and
-    starts the next, which then travels along with the newest operation. The order depends only on
-    the calls that are made here, so it is the same on every rank, and their messages pair up.
+    An operation may have several phases, as an all-reduce has two. Resuming it waits for one phase
+    and starts the next, which then travels along with the newest operation. The order depends only
+    on the calls that are made here, so it is the same on every rank, and their messages pair up.
     """
 
     def __init__(self, depth: int) -> None:

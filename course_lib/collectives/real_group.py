@@ -21,7 +21,7 @@ _TAG = 0x5242
 
 @dataclass
 class Progress:
-    """Where ranks post how many reductions they have begun. `optimizers/uneven.py` reads it."""
+    """Where ranks post how many reductions they have begun. `exchanges/uneven.py` reads it."""
 
     store: dist.Store
     keys: list[str]  # by rank

@@ -18,8 +18,8 @@ from course_lib.compression.feedback import (
 )
 from course_lib.memory import tensors_in
 from course_lib.optimizers import Exchange, ExchangeState, Replica
-from course_lib.optimizers.checks import refuse_complex
-from course_lib.optimizers.exchange import Step
+from course_lib.optimizers.exchanges.exchange import Step
+from course_lib.optimizers.guards.model import refuse_complex
 from course_lib.optimizers.saved import PLAIN, RESIDUALS, snapshot
 
 __all__: list[str] = []
@@ -66,7 +66,7 @@ class CompressedMean(Exchange):
 class Residuals(ExchangeState):
     """What the compressor keeps on one rank, by parameter index."""
 
-    differs = reads_stored = True
+    differs = listed_by_rank = reads_stored = True
 
     def __init__(self, replica: Replica) -> None:
         self.replica = replica
@@ -99,15 +99,8 @@ class Residuals(ExchangeState):
     def tensors(self) -> Iterable[Tensor]:
         return tensors_in([self.kept, self.next])
 
-    def local_state(self) -> dict[str, Any]:
-        return {RESIDUALS: snapshot(dict(sorted(self.kept.items())))}
-
-    def join(self, by_rank: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        return {RESIDUALS: [own[RESIDUALS] for own in by_rank]}
-
     def own_parts(self) -> dict[str, Any]:
-        ranks, own = range(self.replica.world_size), dict(sorted(self.kept.items()))
-        return {RESIDUALS: [own if r == self.replica.rank else None for r in ranks]}
+        return {RESIDUALS: dict(sorted(self.kept.items()))}
 
     def prepare_load(self, saved: Mapping[str, Any]) -> Callable[[], None]:
         replica, by_rank = self.replica, saved.get(RESIDUALS, [{}])

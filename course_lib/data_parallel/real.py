@@ -1,4 +1,4 @@
-"""Data parallelism as an optimizer, on one real rank. Its communication is `optimizers/mean.py`."""
+"""Data parallelism as an optimizer, on one real rank. Its exchange is `Mean`."""
 
 from typing import Any
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from course_lib.optimizers.replica import Replica, hyperparameters
-from course_lib.optimizers.torch_rule import TorchRule
+from course_lib.optimizers.exchanges.replica import Replica
+from course_lib.optimizers.layouts.groups import hyperparameters
+from course_lib.optimizers.rules.torch_rule import TorchRule
 
 __all__: list[str] = []
 

@@ -10,9 +10,9 @@ from course_lib.collectives.flat import copy_into
 from course_lib.local_sgd.rank import LocalSGDRank, Outer, find_problem
 from course_lib.local_sgd.schedule import Schedule, check_count, check_schedule
 from course_lib.optimizers import Exchange, Replica
-from course_lib.optimizers.exchange import Step
-from course_lib.optimizers.ranks import copy_from_rank_0, simulated_copy_from_rank_0
-from course_lib.optimizers.uneven import gather_objects
+from course_lib.optimizers.exchanges.broadcast import copy_from_rank_0, simulated_copy_from_rank_0
+from course_lib.optimizers.exchanges.exchange import Step
+from course_lib.optimizers.exchanges.uneven import gather_objects
 
 __all__: list[str] = []
 

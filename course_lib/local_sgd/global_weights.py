@@ -13,8 +13,8 @@ from torch import Tensor
 
 from course_lib.local_sgd.rank import Outer, build_outer
 from course_lib.optimizers import Piece, Replica
-from course_lib.optimizers.layouts import Slice
-from course_lib.optimizers.replica import hyperparameters
+from course_lib.optimizers.layouts.groups import hyperparameters
+from course_lib.optimizers.layouts.pieces import Slice
 from course_lib.optimizers.saved import Stored, snapshot
 
 __all__: list[str] = []

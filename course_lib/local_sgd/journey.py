@@ -11,10 +11,10 @@ __all__: list[str] = []
 
 
 class Journey:
-    """Starts an operation that has `phases` phases, each of which can start only when the last ends.
+    """Starts an operation of so many `phases`, each of which can start only when the last ends.
 
-    The phases start at even intervals, counted in steps and never by the clock. So every rank starts
-    its messages in the same order, and they pair up.
+    The phases start at even intervals, counted in steps and never by the clock. So every rank
+    starts its messages in the same order, and they pair up.
     """
 
     def __init__(self, operation: Operation[Any], phases: int) -> None:

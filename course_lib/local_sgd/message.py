@@ -6,7 +6,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from course_lib.optimizers.replica import headroom, overwrite
+from course_lib.optimizers.exchanges.replica import headroom
+from course_lib.optimizers.layouts.parameters import overwrite
 
 __all__: list[str] = []
 

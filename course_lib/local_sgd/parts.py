@@ -12,7 +12,7 @@ from course_lib.local_sgd.rank import Outer
 from course_lib.local_sgd.schedule import Schedule
 from course_lib.local_sgd.streaming import Streaming
 from course_lib.optimizers import Exchange, Layout, Mean, Replicated, Sharded, ToOwners
-from course_lib.optimizers.engine import Engine
+from course_lib.optimizers.engine.engine import Engine
 from course_lib.optimizers.recipe import recipe_of
 
 __all__: list[str] = []

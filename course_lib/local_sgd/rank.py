@@ -18,8 +18,8 @@ from course_lib.local_sgd.message import Message
 from course_lib.local_sgd.schedule import Schedule, length_of_round
 from course_lib.memory import tensors_in
 from course_lib.optimizers import ExchangeState, Replica
-from course_lib.optimizers.ranks import HALF_FROZEN, SPARSE
-from course_lib.optimizers.replica import overwrite
+from course_lib.optimizers.gradients.used import HALF_FROZEN, SPARSE
+from course_lib.optimizers.layouts.parameters import overwrite
 from course_lib.optimizers.saved import snapshot
 
 __all__: list[str] = []
@@ -187,9 +187,6 @@ class LocalSGDRank(ExchangeState):
 
     def tensors(self) -> Iterable[Tensor]:
         return tensors_in([self.outer.state, self._trained_anchors()]) if self.outer else ()
-
-    def local_state(self) -> dict[str, Any]:
-        return snapshot(self.own_parts())
 
     def own_parts(self) -> dict[str, Any]:
         outer = self.outer and {**self.outer.state_dict(), "anchors": self._trained_anchors()}

@@ -6,8 +6,8 @@ import torch
 
 from course_lib.local_sgd.rank import LocalSGDRank
 from course_lib.local_sgd.schedule import length_of_round
-from course_lib.optimizers.engine import Engine
-from course_lib.optimizers.lockstep import Kind
+from course_lib.optimizers.engine.engine import Engine
+from course_lib.optimizers.stage3.lockstep import Kind
 
 __all__: list[str] = []
 

@@ -22,8 +22,8 @@ from course_lib.local_sgd.rank import Outer
 from course_lib.local_sgd.schedule import Schedule, check_count, check_schedule
 from course_lib.local_sgd.streaming_rank import StreamingRank
 from course_lib.optimizers import Exchange, Piece, Replica
-from course_lib.optimizers.exchange import Step
-from course_lib.optimizers.ranks import copy_from_rank_0, simulated_copy_from_rank_0
+from course_lib.optimizers.exchanges.broadcast import copy_from_rank_0, simulated_copy_from_rank_0
+from course_lib.optimizers.exchanges.exchange import Step
 
 __all__: list[str] = []
 

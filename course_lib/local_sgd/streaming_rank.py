@@ -23,9 +23,9 @@ from course_lib.local_sgd.rank import LocalSGDRank, Outer
 from course_lib.local_sgd.schedule import Schedule
 from course_lib.memory import tensors_in
 from course_lib.optimizers import Piece, Replica
-from course_lib.optimizers.agreement import checksum
-from course_lib.optimizers.checks import refuse_complex
-from course_lib.optimizers.saved import RESIDUALS, join_parts, snapshot
+from course_lib.optimizers.guards.agreement import checksum
+from course_lib.optimizers.guards.model import refuse_complex
+from course_lib.optimizers.saved import RESIDUALS, snapshot
 
 __all__: list[str] = []
 
@@ -184,9 +184,6 @@ class StreamingRank(LocalSGDRank):
         outer = self.weights.outer.state if self.weights.outer else {}
         held = (self.weights.of_piece, outer, self.kept, self.sent)
         return tensors_in([list(own.values()) for own in held])
-
-    def join(self, by_rank: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        return join_parts(by_rank)
 
     def own_parts(self) -> dict[str, Any]:
         replica, weights = self.replica, self.weights

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from course_lib.muon.matrices import assign_matrices, hidden_matrices, iteration_cost
-from course_lib.optimizers import Bucket, Layout, Replica, fill_buckets
-from course_lib.optimizers.layouts import Slice, default_bucket_bytes, even_chunks
+from course_lib.optimizers import Bucket, Layout, fill_buckets
+from course_lib.optimizers.layouts.parameters import Parameters
+from course_lib.optimizers.layouts.pieces import Slice
+from course_lib.optimizers.layouts.sharded import default_bucket_bytes, even_chunks
 
 __all__: list[str] = []
 
@@ -24,7 +26,7 @@ class Matrices(Layout):
 
     bucketed: bool = False
 
-    def deal(self, replica: Replica, indices: Sequence[int]) -> list[Bucket]:
+    def buckets_for(self, replica: Parameters, indices: Sequence[int]) -> list[Bucket]:
         params, N = replica.params, replica.world_size
         hidden = set(hidden_matrices(replica.model))
 
@@ -55,7 +57,7 @@ class Matrices(Layout):
         return buckets
 
 
-def matrices_by_rank(replica: Replica) -> list[list[Matrix]]:
+def matrices_by_rank(replica: Parameters) -> list[list[Matrix]]:
     return [
         [piece for b in replica.buckets for piece in b.chunks[rank] if isinstance(piece, Matrix)]
         for rank in range(replica.world_size)

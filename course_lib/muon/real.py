@@ -1,4 +1,4 @@
-"""Muon as an optimizer, on one real rank. It has ZeRO's exchange, `optimizers/owners.py`."""
+"""Muon as an optimizer, on one real rank. It has ZeRO's exchange, `ToOwners`."""
 
 from typing import Any
 

@@ -13,11 +13,12 @@ from torch import Tensor
 from course_lib.muon import batched
 from course_lib.muon.layout import Matrix, matrices_by_rank
 from course_lib.muon.update import Settings
-from course_lib.optimizers import Piece, Replica, Rule, fill_buckets
-from course_lib.optimizers.buckets import LARGE_BYTES
-from course_lib.optimizers.checks import locate, refuse_complex
-from course_lib.optimizers.replica import hyperparameters
-from course_lib.optimizers.rule import Entries
+from course_lib.optimizers import Piece, Rule, fill_buckets
+from course_lib.optimizers.guards.model import refuse_complex
+from course_lib.optimizers.layouts.buckets import LARGE_BYTES
+from course_lib.optimizers.layouts.groups import hyperparameters, locate
+from course_lib.optimizers.rules.owner import Owner
+from course_lib.optimizers.rules.rule import Entries
 from course_lib.optimizers.saved import snapshot
 
 __all__: list[str] = []
@@ -30,7 +31,7 @@ def group_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return Settings.pick(arguments) | {"muon": None}
 
 
-def updates(replica: Replica) -> dict[int, str]:
+def updates(replica: Owner) -> dict[int, str]:
     """For each trainable parameter, by index, "Muon" or "AdamW"."""
     matrices = {piece.parameter for own in matrices_by_rank(replica) for piece in own}
     return {index: "Muon" if index in matrices else "AdamW" for index in replica.trainable}
@@ -41,7 +42,7 @@ class MuonRule(Rule):
     reads_stored = True
 
     def __init__(
-        self, replica: Replica, defaults: dict[str, Any], ns_dtype: torch.dtype | None
+        self, replica: Owner, defaults: dict[str, Any], ns_dtype: torch.dtype | None
     ) -> None:
         if ns_dtype not in (None, torch.bfloat16, torch.float32, torch.float64):
             raise ValueError(
@@ -49,7 +50,7 @@ class MuonRule(Rule):
             )
         super().__init__(replica)
         self.defaults, self.ns_dtype, self.settings = defaults, ns_dtype, {"ns_dtype": ns_dtype}
-        self._asked: list[bool | None] = []  # each group's "muon", by which it was dealt out
+        self._asked: list[bool | None] = []  # each group's "muon", by which it was assigned
 
     def check_group(self, group: dict[str, Any]) -> None:
         super().check_group(group)
@@ -105,25 +106,16 @@ class MuonRule(Rule):
                 Ws, Gs, Bs = zip(*(matrices[i] for i in batch), strict=True)
                 batched.update_matrices(Ws, Gs, Bs, settings[number], ns_dtype)
 
-    def local_state(self) -> Entries:
-        return snapshot(self._entries(lambda piece, tensor: tensor))
-
     def own_parts(self) -> Entries:
-        params = self.replica.params
-        return self._entries(lambda piece, t: piece.add_to(None, t, params[piece.parameter].shape))
-
-    def join(self, by_rank: Sequence[Entries]) -> Entries:
-        """The slices of a parameter belong to the ranks in order."""
-        joined: Entries = {}
-        for index in sorted({index for entries in by_rank for index in entries}):
-            parts = [entries[index] for entries in by_rank if index in entries]
-            shape = self.replica.params[index].shape
-            joined[index] = parts[0] | {
-                name: torch.cat([part[name].flatten() for part in parts]).view(shape)
-                for name in parts[0]
-                if name != "step"
-            }
-        return joined
+        entries: Entries = {}
+        for piece in sorted(self.replica.owned, key=lambda piece: piece.parameter):
+            p = self.replica.params[piece.parameter]
+            if state := self.state.get(p):
+                entries[piece.parameter] = {
+                    name: value if name == "step" else piece.add_to(None, value, p.shape)
+                    for name, value in state.items()
+                }
+        return entries
 
     def prepare_load(self, saved: Mapping[str, Any]) -> Callable[[], None]:
         for theirs in saved["param_groups"]:
@@ -148,14 +140,6 @@ class MuonRule(Rule):
             state |= {"step": 0} if update == "AdamW" else {}
             state |= {name: torch.zeros_like(G) for name in _TENSORS[update]}
         return state
-
-    def _entries(self, of: Callable[[Piece, Tensor], Any]) -> Entries:
-        """A checkpoint's entries, with `of(piece, tensor)` for each tensor of the state."""
-        return {
-            piece.parameter: {k: v if k == "step" else of(piece, v) for k, v in state.items()}
-            for piece in sorted(self.replica.owned, key=lambda piece: piece.parameter)
-            if (state := self.state.get(self.replica.params[piece.parameter]))
-        }
 
     def _check(self, entries: Entries) -> None:
         """Every rank checks every parameter, so that all of them raise or none does."""

@@ -5,7 +5,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from course_lib.optimizers.settings import AdamSettings, Rules, a_count, not_negative
+from course_lib.optimizers.rules.settings import AdamSettings, Rules, a_count, not_negative
 
 __all__ = ["COEFFICIENTS", "Settings", "newton_schulz", "update_matrix"]
 

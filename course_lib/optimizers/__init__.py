@@ -5,20 +5,24 @@ parameter, a *rule* how an owner updates its pieces, and an *exchange* what is s
 docs/architecture.md follows one step through them, and docs/new-method.md adds a method.
 """
 
-from course_lib.optimizers.agreement import check_same_model
-from course_lib.optimizers.buckets import fill_buckets
-from course_lib.optimizers.ddp_guard import allow_ddp
-from course_lib.optimizers.exchange import Exchange, ExchangeState
-from course_lib.optimizers.folders import load, load_whole, save
-from course_lib.optimizers.layouts import Bucket, Layout, Piece, Replicated, Sharded
-from course_lib.optimizers.mean import Mean
-from course_lib.optimizers.owners import ToOwners
-from course_lib.optimizers.real import RealOptimizer
-from course_lib.optimizers.replica import Replica
-from course_lib.optimizers.rule import Rule
-from course_lib.optimizers.scaler import GradScaler
-from course_lib.optimizers.simulated import SimulatedOptimizer
-from course_lib.optimizers.units import ByUnit
+from course_lib.optimizers.checkpoints.loading import load_whole
+from course_lib.optimizers.engine.folders import load, save
+from course_lib.optimizers.engine.real import RealOptimizer
+from course_lib.optimizers.engine.scaler import GradScaler
+from course_lib.optimizers.engine.simulated import SimulatedOptimizer
+from course_lib.optimizers.exchanges.exchange import Exchange
+from course_lib.optimizers.exchanges.mean import Mean
+from course_lib.optimizers.exchanges.owners import ToOwners
+from course_lib.optimizers.exchanges.replica import Replica
+from course_lib.optimizers.exchanges.state import ExchangeState
+from course_lib.optimizers.guards.agreement import check_same_model
+from course_lib.optimizers.guards.ddp import allow_ddp
+from course_lib.optimizers.layouts.buckets import fill_buckets
+from course_lib.optimizers.layouts.layout import Layout, Replicated
+from course_lib.optimizers.layouts.pieces import Bucket, Piece
+from course_lib.optimizers.layouts.sharded import Sharded
+from course_lib.optimizers.rules.rule import Rule
+from course_lib.optimizers.stage3.layout import ByUnit
 
 __all__ = [
     "Bucket",

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from course_lib.optimizers.exchange import Exchange
-from course_lib.optimizers.layouts import Layout, Replicated
+from course_lib.optimizers.exchanges.exchange import Exchange
+from course_lib.optimizers.layouts.layout import Layout, Replicated
 
 __all__: list[str] = []
 

@@ -1,6 +1,7 @@
 """What every part needs in order to save its state and to load it."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -61,19 +62,19 @@ def snapshot(value: Any, device: torch.device | str = "cpu") -> Any:
     return copy.deepcopy(value)
 
 
-def join_parts(by_rank: Sequence[Any]) -> Any:
-    """Every rank's entries as one, with `Part`s made whole. None stands for what others have."""
-    present = [own for own in by_rank if own is not None]
-    first = present[0] if present else None
-    if isinstance(first, Part):
-        runs = {start: run for own in present for start, run in own.runs.items() if run.numel()}
-        return torch.cat([runs[start].reshape(-1) for start in sorted(runs)]).view(first.shape)
-    if isinstance(first, dict):
-        keys = dict.fromkeys(key for own in present for key in own)
-        return {key: join_parts([own.get(key) for own in present]) for key in keys}
-    if isinstance(first, list):
-        return [join_parts(same) for same in zip(*present, strict=True)]
-    return first
+def only_at(place: int, length: int, entry: Any) -> list[Any]:
+    """One rank's part of a checkpoint's list. None stands for the entries that others have."""
+    return [entry if other == place else None for other in range(length)]
+
+
+def as_held(entries: Any) -> Any:
+    """A copy of one rank's entries, with each `Part` as a vector, or in its shape if whole."""
+    if isinstance(entries, Part):
+        own = snapshot(torch.cat([run.reshape(-1) for _, run in sorted(entries.runs.items())]))
+        return own.view(entries.shape) if len(own) == math.prod(entries.shape) else own
+    if isinstance(entries, Mapping):
+        return {key: as_held(item) for key, item in entries.items()}
+    return snapshot(entries)
 
 
 def another_model(name: str, theirs: Sequence[int], ours: Sequence[int]) -> ValueError:

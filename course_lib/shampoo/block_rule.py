@@ -9,11 +9,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from course_lib.optimizers import Piece, Replica, Rule
-from course_lib.optimizers.checks import refuse_complex
-from course_lib.optimizers.replica import hyperparameters
-from course_lib.optimizers.saved import snapshot
-from course_lib.optimizers.settings import AdamSettings
+from course_lib.optimizers import Piece, Rule
+from course_lib.optimizers.guards.model import refuse_complex
+from course_lib.optimizers.layouts.groups import hyperparameters
+from course_lib.optimizers.rules.owner import Owner
+from course_lib.optimizers.rules.settings import AdamSettings
+from course_lib.optimizers.saved import Part, snapshot
 from course_lib.shampoo import checkpoint
 from course_lib.shampoo.blocks import tile
 from course_lib.shampoo.checkpoint import Entries
@@ -33,7 +34,7 @@ class BlockRule(Rule):
     reads_stored = True
     state: State
 
-    def __init__(self, replica: Replica, defaults: dict[str, Any]) -> None:
+    def __init__(self, replica: Owner, defaults: dict[str, Any]) -> None:
         super().__init__(replica)
         self.defaults = defaults
 
@@ -82,17 +83,15 @@ class BlockRule(Rule):
         for index in stepped:
             self.state[replica.params[index]]["step"] += 1
 
-    def local_state(self, only: Sequence[str] = ()) -> Entries:
-        def of(stack: Stack, state: StackState) -> StackState:
-            return {key: state[key] for key in only or state} | {"numbers": stack.numbers}
+    def local_state(self) -> Entries:
+        """Each stack's state, with the "numbers" of its blocks."""
+        return snapshot(self._entries(lambda stack, state: state | {"numbers": stack.numbers}))
 
-        return snapshot(self._entries(of))
+    def own_parts(self, only: Sequence[str] = ()) -> Entries:
+        def of(stack: Stack, state: StackState) -> dict[str, Part]:
+            return {name: stack.as_part(state[name]) for name in only or state}
 
-    def own_parts(self) -> Entries:
-        return self._entries(lambda stack, state: {k: stack.as_part(t) for k, t in state.items()})
-
-    def join(self, by_rank: Sequence[Entries]) -> Entries:
-        return checkpoint.join(by_rank)
+        return self._entries(of)
 
     def prepare_load(self, saved: Mapping[str, Any]) -> Callable[[], None]:
         groups, entries = self.replica.groups, saved["state"]
@@ -139,7 +138,7 @@ class BlockRule(Rule):
         return state
 
 
-def all_stacks(replica: Replica) -> list[Stack]:
+def all_stacks(replica: Owner) -> list[Stack]:
     """Every rank's."""
     return [stack for b in replica.buckets for chunk in b.chunks for stack in _stacks(chunk)]
 

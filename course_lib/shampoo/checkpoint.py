@@ -1,16 +1,15 @@
 """Between the ranks' stacks and a checkpoint, which does not say who owned what.
 
 A parameter's entry is `{"step": t, "blocks": {"128x128": {"m": ..., "v": ..., ...}, ...}}`, with
-all its blocks of each shape stacked row by row. One rank's entry also has their "numbers".
+all its blocks of each shape stacked row by row.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from course_lib.shampoo.layout import Stack, StackState
+from course_lib.shampoo.layout import Stack
 
 __all__ = ["Moments"]
 
@@ -22,19 +21,6 @@ class Moments(NamedTuple):
 
     m: Tensor
     v: Tensor
-
-
-def join(by_rank: Sequence[Entries]) -> Entries:
-    joined: Entries = {}
-    for index in sorted({index for entries in by_rank for index in entries}):
-        parts = [entries[index] for entries in by_rank if index in entries]
-        names = sorted({name for part in parts for name in part["blocks"]})
-        blocks = {
-            name: _join([part["blocks"][name] for part in parts if name in part["blocks"]])
-            for name in names
-        }
-        joined[index] = {"step": parts[0]["step"], "blocks": blocks}
-    return joined
 
 
 def check(
@@ -55,11 +41,3 @@ def assemble(entry: Mapping[str, Any], stacks: Sequence[Stack], zeros: Tensor) -
             blocks = entry["blocks"][stack.name][key].to(whole)
             stack.put(whole.view(-1), blocks[stack.numbers])
     return moments
-
-
-def _join(stacks: Sequence[StackState]) -> StackState:
-    if "numbers" not in stacks[0]:  # a frozen parameter's, which was loaded and kept whole
-        return stacks[0]
-    order = torch.cat([stack["numbers"] for stack in stacks]).argsort()
-    keys = [key for key in stacks[0] if key != "numbers"]
-    return {key: torch.cat([stack[key] for stack in stacks])[order] for key in keys}

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from course_lib.optimizers import Bucket, Layout, Piece, Replica, fill_buckets
-from course_lib.optimizers.layouts import default_bucket_bytes
+from course_lib.optimizers import Bucket, Layout, Piece, fill_buckets
+from course_lib.optimizers.layouts.parameters import Parameters
+from course_lib.optimizers.layouts.sharded import default_bucket_bytes
 from course_lib.optimizers.saved import Part, Stored, read_range
 from course_lib.shampoo.blocks import Assign, Block, assign_blocks, tile
 
@@ -96,13 +97,13 @@ class Blocks(Layout):
     assign: Assign = "balanced"
     bucketed: bool = False
 
-    def deal(self, replica: Replica, indices: Sequence[int]) -> list[Bucket]:
+    def buckets_for(self, replica: Parameters, indices: Sequence[int]) -> list[Bucket]:
         params, ranks, blocks = replica.params, replica.emptiest_ranks(), {}
         for index in sorted(indices):
             group = replica.groups[replica.group_of[index]]
             blocks[index] = tile(params[index].shape, group["block_size"], group["fold"])
-        dealt = assign_blocks(list(blocks.values()), replica.world_size, self.assign)
-        places = dict(zip(blocks, dealt, strict=True))
+        assigned = assign_blocks(list(blocks.values()), replica.world_size, self.assign)
+        places = dict(zip(blocks, assigned, strict=True))
         model_bytes = sum(params[index].nbytes for index in replica.trainable)
         limit, buckets = default_bucket_bytes(model_bytes) if self.bucketed else torch.inf, []
         for own in fill_buckets(params, limit, indices):

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from course_lib.optimizers import Piece, Replica
-from course_lib.optimizers.ranks import Ranks
+from course_lib.optimizers import Piece
+from course_lib.optimizers.checkpoints.gathering import gather_parts
+from course_lib.optimizers.exchanges.ranks import Ranks
+from course_lib.optimizers.rules.owner import Owner
 from course_lib.shampoo import checkpoint, stacked
 from course_lib.shampoo.block_rule import BlockRule, all_stacks
 from course_lib.shampoo.checkpoint import Moments
@@ -22,7 +24,7 @@ class ShampooRule(BlockRule):
     settings_class = Settings
 
     def __init__(
-        self, replica: Replica, defaults: dict[str, Any], state_dtype: torch.dtype | None
+        self, replica: Owner, defaults: dict[str, Any], state_dtype: torch.dtype | None
     ) -> None:
         if state_dtype not in (None, torch.bfloat16, torch.float32, torch.float64):
             raise ValueError(
@@ -55,8 +57,8 @@ class ShampooRule(BlockRule):
 def full_moments(ranks: Ranks) -> dict[str, Moments]:
     """Collect each trainable parameter's m and v from the owners of its blocks."""
     rules = [replica.rule for replica in ranks.replicas if isinstance(replica.rule, ShampooRule)]
-    parts = ranks.gather_objects([rule.local_state(only=Moments._fields) for rule in rules])
-    entries, replica, moments = checkpoint.join(parts), ranks.replicas[0], {}
+    entries = gather_parts(ranks, [rule.own_parts(only=Moments._fields) for rule in rules])
+    replica, moments = ranks.replicas[0], {}
     stacks: dict[int, list[Stack]] = {index: [] for index in replica.trainable}
     for stack in all_stacks(replica):
         stacks[stack.parameter].append(stack)

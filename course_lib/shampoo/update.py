@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from course_lib.optimizers.settings import AdamSettings, Rules, not_negative
+from course_lib.optimizers.rules.settings import AdamSettings, Rules, not_negative
 
 __all__ = ["BlockState", "Settings", "inverse_root", "update_block"]
 

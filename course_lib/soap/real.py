@@ -1,4 +1,4 @@
-"""SOAP as an optimizer, on one real rank. It has ZeRO's exchange, `optimizers/owners.py`."""
+"""SOAP as an optimizer, on one real rank. It has ZeRO's exchange, `ToOwners`."""
 
 from typing import Any
 

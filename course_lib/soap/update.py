@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from course_lib.optimizers.settings import AdamSettings, Rules, a_count, not_negative
+from course_lib.optimizers.rules.settings import AdamSettings, Rules, a_count, not_negative
 
 __all__ = ["BlockState", "Settings", "update_block"]
 

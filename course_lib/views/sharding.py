@@ -9,7 +9,7 @@ from torch import Tensor
 
 from course_lib.collectives import simulated
 from course_lib.experiments.checking.report import counted
-from course_lib.optimizers.layouts import Partition, lay_out
+from course_lib.optimizers.layouts.sharded import Partition, lay_out
 from course_lib.views.toolkit.catalogue import MODELS, tensors_of
 from course_lib.views.toolkit.grids import Panel, by_owner, grid
 from course_lib.views.toolkit.picture import Picture, rank_colour

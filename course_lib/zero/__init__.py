@@ -1,7 +1,7 @@
 """ZeRO: data parallelism in which each rank keeps only its share of the optimizer's state."""
 
 from course_lib.collectives.flat import flatten, shard_of, unflatten
-from course_lib.optimizers.layouts import assign_tensors
+from course_lib.optimizers.layouts.sharded import assign_tensors
 from course_lib.zero.formulas import memory_per_rank
 from course_lib.zero.plain import (
     own_shards,

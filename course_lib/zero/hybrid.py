@@ -14,7 +14,7 @@ from course_lib.collectives import RealGroup, SimulatedGroup, background, wide
 from course_lib.collectives.background import Operation
 from course_lib.collectives.trace import kept_together
 from course_lib.optimizers import Bucket, Replica, ToOwners
-from course_lib.optimizers.exchange import Gradients, Step
+from course_lib.optimizers.exchanges.exchange import Gradients, Step
 
 __all__: list[str] = []
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from course_lib.optimizers import ByUnit, Sharded, ToOwners
-from course_lib.optimizers.layouts import Partition
+from course_lib.optimizers.layouts.sharded import Partition
 from course_lib.zero.hybrid import ToOwnersInNodes
 
 __all__: list[str] = []

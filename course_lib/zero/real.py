@@ -1,4 +1,4 @@
-"""ZeRO as an optimizer, on one real rank. Its communication is `optimizers/owners.py`."""
+"""ZeRO as an optimizer, on one real rank. Its exchange is `ToOwners`."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from course_lib.optimizers import RealOptimizer
-from course_lib.optimizers.layouts import Partition
+from course_lib.optimizers.layouts.sharded import Partition
 from course_lib.zero.layout import exchange_for, layout_for
 
 __all__ = ["Zero"]

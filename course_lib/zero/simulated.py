@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from course_lib.optimizers import SimulatedOptimizer
-from course_lib.optimizers.layouts import Partition
+from course_lib.optimizers.layouts.sharded import Partition
 from course_lib.zero.layout import exchange_for, layout_for
 
 __all__ = ["SimulatedZero"]

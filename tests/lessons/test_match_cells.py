@@ -20,14 +20,16 @@ def nudged(file, line, tensor):
 
 
 TO_OWNERS = (
-    "optimizers/owners.py",
+    "optimizers/exchanges/owners.py",
     "replica.to_mean_(part) for part",
     "replica.to_mean_(part * (1 + 1e-15)) for part",
 )
 ONE_PASS = nudged("adacons/exchange.py", "real.all_reduce(sums, process_group=group)", "sums")
 BREAKS = {
     "01": REVERSED_SUM,
-    "02": nudged("optimizers/mean.py", "background.all_reduce(g, group, divisor, add_in)", "mean"),
+    "02": nudged(
+        "optimizers/exchanges/mean.py", "background.all_reduce(g, group, divisor, add_in)", "mean"
+    ),
     "03": REVERSED_SUM,
     "04": TO_OWNERS,
     "05": TO_OWNERS,
@@ -40,7 +42,7 @@ BREAKS = {
     "09": ONE_PASS,  # the last of its five
     "10": TO_OWNERS,
     "11": (  # its state is float32, in which 1 + 1e-15 is 1
-        "optimizers/owners.py",
+        "optimizers/exchanges/owners.py",
         "step(replica, w.own)",
         "step(replica, w.own); "
         "[own['exp_avg_sq'].mul_(1 + 1e-7) for own in replica.rule.state.values()]",

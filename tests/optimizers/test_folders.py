@@ -22,8 +22,8 @@ from course_lib import compare
 from course_lib.experiments import deep_linear
 from course_lib.memory import Allocations
 from course_lib.optimizers import load, load_whole, save
-from course_lib.optimizers.folders.manifest import FORMAT_VERSION
-from course_lib.optimizers.folders.tensors import boxes
+from course_lib.optimizers.checkpoints.manifest import FORMAT_VERSION
+from course_lib.optimizers.checkpoints.tensors import boxes
 from course_lib.zero import Zero
 from tests.optimizers.kinds import ADAMW, KINDS
 from tests.optimizers.scenarios import Scale, net

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from course_lib import compare
-from course_lib.optimizers.checkpoint import FORMAT_VERSION
+from course_lib.optimizers.checkpoints.state_dicts import FORMAT_VERSION
 from tests.optimizers.kinds import KINDS
 from tests.optimizers.test_checkpoints import resume, save_after
 from tests.optimizers.worlds import play, public

@@ -5,7 +5,7 @@ import torch
 from torch import nn, optim
 
 from course_lib.collectives import real
-from course_lib.optimizers.probe import find_need
+from course_lib.optimizers.guards.probe import find_need
 from course_lib.zero import SimulatedZero, Zero
 
 ELEMENT_WISE = ["Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam"]

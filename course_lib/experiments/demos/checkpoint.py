@@ -19,7 +19,7 @@ from course_lib import optimizers
 from course_lib.collectives.real_group import gather_objects
 from course_lib.experiments.demos import saving
 from course_lib.experiments.training.loops import whole_weights
-from course_lib.optimizers.folders import contents, manifest
+from course_lib.optimizers.checkpoints import contents, manifest
 
 __all__: list[str] = []
 

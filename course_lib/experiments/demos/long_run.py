@@ -31,7 +31,7 @@ from course_lib.experiments.training.method import WARM_UP
 from course_lib.experiments.training.methods import all_methods
 from course_lib.experiments.training.runs import clock
 from course_lib.optimizers import GradScaler
-from course_lib.optimizers.agreement import check_agree
+from course_lib.optimizers.guards.agreement import check_agree
 
 __all__: list[str] = []
 

@@ -14,9 +14,9 @@ from course_lib.experiments.data.workloads import Workload
 from course_lib.experiments.training.runs import Run, clock, progress
 from course_lib.local_sgd import LocalSGD
 from course_lib.memory import tensors_in
-from course_lib.optimizers.engine import Engine
+from course_lib.optimizers.engine.engine import Engine
+from course_lib.optimizers.engine.scaler import GradScaler
 from course_lib.optimizers.saved import snapshot
-from course_lib.optimizers.scaler import GradScaler
 from course_lib.threads import one_thread
 
 __all__ = ["KeptStatesWarning", "by_step", "train_plain", "train_real", "train_simulated"]

@@ -9,7 +9,7 @@ from course_lib.experiments.data.workloads import digits_conv, digits_mlp
 from course_lib.experiments.training.method import Costs, Method, Scale, Style
 from course_lib.muon import Muon, SimulatedMuon, assign_matrices, iteration_cost
 from course_lib.muon import Settings as MuonSettings
-from course_lib.optimizers.buckets import LARGE_BYTES
+from course_lib.optimizers.layouts.buckets import LARGE_BYTES
 from course_lib.shampoo import Shampoo, SimulatedShampoo
 from course_lib.shampoo.blocks import total_cost
 from course_lib.soap import SimulatedSoap, Soap

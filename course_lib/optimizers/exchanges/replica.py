@@ -1,0 +1,246 @@
+"""All that one rank has, which is what an exchange sees. Nothing here communicates.
+
+A real optimizer has one `Replica`, and a simulated one has a list of them, so the twins share this
+arithmetic. `Parameters` and `Owner` are the parts of it that a layout and a rule see.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from course_lib.collectives.background import Operation
+from course_lib.memory import held_bytes, tensors_in
+from course_lib.optimizers.exchanges.arriving import ArrivingWeights
+from course_lib.optimizers.exchanges.flags import ExchangeFlags
+from course_lib.optimizers.layouts.groups import Group, read_groups
+from course_lib.optimizers.layouts.layout import Layout
+from course_lib.optimizers.layouts.pieces import Bucket
+from course_lib.optimizers.rules.masters import SIXTEEN_BITS
+from course_lib.optimizers.rules.owner import Owner
+from course_lib.optimizers.rules.rule import Entries, Rule
+
+__all__ = ["Replica"]
+
+
+class Replica(Owner):
+    """An owner with its rule, its exchange's state, and the gradients that it sends and receives.
+
+    Every exchange may use `gradients`, `weights`, `state`, `model`, `device`, `rank` and
+    `world_size`. Those of buckets may also use `as_terms`, `sum_dtype`, `to_mean_` and `keep`. The
+    rest is for the engine, and may change.
+
+    Attributes:
+        state: what the exchange keeps on this rank between steps. It is a dict, unless the
+            exchange has replaced it.
+        unowned_state: the rule's state that was loaded for parameters that have no owner.
+    """
+
+    state: Any
+
+    def __init__(
+        self,
+        model: nn.Module,
+        params: Iterable[Any] | None,
+        rank: int,
+        world_size: int,
+        build_rule: Callable[[Owner], Rule],
+        exchange: ExchangeFlags,
+        layout: Layout,
+        broadcast_buffers: bool,
+        master_weights: bool,
+    ) -> None:
+        super().__init__(model, rank, world_size, exchange.ranks_per_node, layout, master_weights)
+        self.exchange, self.broadcast_buffers = exchange, broadcast_buffers
+        self.unowned_state: Entries = {}
+        self._arriving: ArrivingWeights | None = None
+        self._seen: dict[int, torch.layout] = {}  # the gradients read since the last mask was sent
+        self._strays: set[int] = set()
+
+        # The rule sees this replica weakly, so that its memory is freed as soon as it is dropped.
+        self.rule = build_rule(weakref.proxy(self))
+        for group in read_groups(model.parameters() if params is None else params):
+            self.rule.check_group(group)
+            self._list_group(group)
+        self.shards = layout.cut_weights(self)
+        self._assign(self.unfrozen())
+
+    # Parameters.
+
+    @property
+    def has_only_shards(self) -> bool:
+        """Whether a gradient that has been reduced is gone from `.grad`, as at ZeRO's stage 2."""
+        return self.layout.sharded and self.exchange.takes_gradients
+
+    def add_group(self, group: Group) -> None:
+        """Take in a group that has been checked. Its parameters are assigned afterwards."""
+        self._list_group(group)
+        self.rule.add_group(group)
+        self.state.grow()
+
+    def assign(self, indices: Sequence[int], saved: Entries) -> list[Bucket]:
+        """Start to train these parameters too, with any `saved` state. Returns their buckets."""
+        for number in {self.group_of[index] for index in indices}:
+            self.rule.check_group(self.groups[number])
+            self.state.check_group(self.groups[number])
+        buckets = self._assign(indices)
+        if self.masters is not None:
+            self.masters.grow()
+        self.rule.add_pieces([piece for b in buckets for piece in b.chunks[self.rank]], saved)
+        self.unowned_state = {i: own for i, own in self.unowned_state.items() if i not in saved}
+        self.state.grow()
+        return buckets
+
+    def receive_weights(self, gathers: Sequence[tuple[Operation[None], Bucket]]) -> None:
+        """Start these gathers of new weights. Whoever reads a weight will wait for its own."""
+        filling = [(gather, [self.params[i] for i in b.indices]) for gather, b in gathers]
+        torch.autograd.graph.increment_version([p for _, params in filling for p in params])
+        self._arriving = ArrivingWeights(self.model, filling)
+
+    def wait_for_weights(self) -> None:
+        arriving, self._arriving = self._arriving, None
+        if arriving is not None:
+            arriving.wait_for_all()
+
+    # Gradients on their way out.
+
+    def gradients(self) -> Mapping[str, Tensor]:
+        """The trainable parameters' `.grad`, by name, leaving out those that have none.
+
+        In an exchange's `reduce`, every rank gets the same names: where only some ranks used a
+        parameter, the others have been given zeros. Change the tensors in place: the mapping is
+        read-only, because a new entry would not reach the parameter.
+        """
+        pairs = ((self.names[index], self.params[index].grad) for index in self.trainable)
+        return MappingProxyType({name: g for name, g in pairs if g is not None})
+
+    def read_gradients(self, indices: Iterable[int]) -> dict[int, Tensor]:
+        """These parameters' gradients as vectors. A missing or sparse one counts as zero."""
+        vectors = {}
+        for index in indices:
+            p, gradient = self.params[index], self.params[index].grad
+            if gradient is not None:
+                self._seen[index] = gradient.layout
+            if gradient is None or gradient.layout != torch.strided:
+                gradient = p.new_zeros(p.shape)
+            vectors[index] = gradient.detach().to(p.dtype).contiguous().view(-1)
+        return vectors
+
+    def take_gradients(self, indices: Iterable[int]) -> dict[int, Tensor]:
+        """As `read_gradients`, but the parameters let go of them, so they are freed once sent."""
+        vectors = self.read_gradients(indices)
+        for index in vectors:
+            self.params[index].grad = None
+        return vectors
+
+    def gradients_seen(self) -> dict[int, torch.layout]:
+        """For the used-parameter mask: each gradient that this rank has had since the last one."""
+        now = {i: g.layout for i in self.trainable if (g := self.params[i].grad) is not None}
+        seen, self._seen = now | self._seen, {}
+        return seen
+
+    def as_terms(self, gradients: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        """What this rank sends to be summed: usually the gradients themselves, and not copies."""
+        return {
+            index: g if (scale := self.term_scale(g.dtype)) == 1 else g / scale
+            for index, g in gradients.items()
+        }
+
+    def to_mean_(self, total: Tensor) -> Tensor:
+        """In place: turn the sum of all ranks' `as_terms` into the mean of their gradients."""
+        divisor = self.divisor(total.dtype)
+        return total if divisor == 1 else total.div_(divisor)
+
+    def divisor(self, dtype: torch.dtype) -> float:
+        """What `to_mean_` divides by."""
+        return self.world_size / self.term_scale(dtype)
+
+    def term_scale(self, dtype: torch.dtype) -> int:
+        """What a gradient is divided by before the sum.
+
+        float16 ends at 65,504, so three gradients of 30,000 have a mean but no sum. The factor is a
+        power of two, so it changes no digit of a number above about N · 6e-5.
+        """
+        return headroom(self.overall_size) if self.sum_dtype(dtype) == torch.float16 else 1
+
+    def sum_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """What the ranks' gradients are added in, if they travel in `dtype`."""
+        return torch.float32 if self.master_weights and dtype in SIXTEEN_BITS else dtype
+
+    # Gradients that have come back.
+
+    def keep(self, bucket: Bucket, means: Sequence[Tensor]) -> None:
+        """Keep the mean gradient of each piece that this rank owns in `bucket`.
+
+        If several backward passes are reduced before a step, their means add up here.
+        """
+        for piece, mean in zip(bucket.chunks[self.rank], means, strict=True):
+            mean = mean.to(self.params[piece.parameter].dtype)  # it may have been added in float32
+            self.means[piece] = self.means[piece].add_(mean) if piece in self.means else mean
+
+    def mark_used(self, used: set[int]) -> None:
+        """A reduction has ended, and the parameters in `used` had a gradient on some rank."""
+        if self.layout.sharded:
+            self.used |= used
+        for index in () if self.layout.sharded else self.trainable:
+            if index not in used:
+                self.params[index].grad = None
+            elif self.params[index].grad is None:
+                self.params[index].grad = torch.zeros_like(self.params[index])
+        self.check_unused(set(self.trainable) - used)
+
+    def check_unused(self, unused: set[int]) -> None:
+        """A parameter may have had no gradient because it has been swapped out of the model."""
+        suspects = {i for i in unused - self._strays if not self.names[i].startswith("params[")}
+        in_model = set(self.model.parameters()) if suspects else set()
+        if strays := {index for index in suspects if self.params[index] not in in_model}:
+            self._strays |= strays
+            self.warn_after_step(
+                f"The model's {self.names[min(strays)]} was replaced after the optimizer was "
+                "built, as load_state_dict(assign=True) does. The optimizer still has the old "
+                "tensor, so the new one is neither averaged nor trained. Build the optimizer "
+                "afterwards."
+            )
+
+    def means_to_grad(self) -> None:
+        """A rank that owns everything has whole gradients, so they can go back into `.grad`."""
+        while self.means and not self.layout.sharded:
+            piece, mean = self.means.popitem()
+            self.add_to_grad(piece.parameter, mean)
+
+    def add_to_grad(self, index: int, vector: Tensor) -> None:
+        """Make `vector` a parameter's `.grad`, and add in any that it has."""
+        p = self.params[index]
+        gradient = vector.view(p.shape)
+        if not p.is_contiguous():  # fused optimizers need a gradient in its parameter's layout
+            gradient = torch.empty_like(p).copy_(gradient)
+        p.grad = gradient if p.grad is None else gradient.add_(p.grad)
+
+    def drop_means(self) -> None:
+        self.means, self.used, self._seen, self.unscale_by = {}, set(), {}, 1.0
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        self.drop_means()
+        for p in self.params:
+            if p.grad is not None:
+                p.grad = None if set_to_none or self.has_only_shards else p.grad.detach().zero_()
+
+    def memory(self) -> dict[str, int]:
+        slices = () if self.shards is None else self.shards.tensors()
+        masters = () if self.masters is None else self.masters.tensors()
+        return {
+            "parameters": held_bytes(*self.everything().values(), *slices),
+            "gradients": held_bytes(*(g for g in self.held_gradients() if not g.is_sparse)),
+            "state": held_bytes(*tensors_in(self.rule.state), *self.state.tensors(), *masters),
+        }
+
+    def held_gradients(self) -> list[Tensor]:
+        return [*(p.grad for p in self.params if p.grad is not None), *self.means.values()]
+
+
+def headroom(world_size: int) -> int:
+    """The least power of two that is at least `world_size`."""
+    return 1 << (world_size - 1).bit_length()

@@ -1,0 +1,3 @@
+"""The gradients between backward and the step: their hooks, their reduction and their norm."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""What an optimizer refuses, and why: each module finds one kind of mistake."""
+
+__all__: list[str] = []

@@ -1,0 +1,50 @@
+"""Check the model and the parts that an optimizer is given, and say what is wrong."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from course_lib.optimizers.exchanges.exchange import Exchange
+from course_lib.optimizers.layouts.groups import locate
+from course_lib.optimizers.layouts.layout import Layout
+
+__all__: list[str] = []
+
+
+def check_model(model: nn.Module, accepts_ddp: bool) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"This optimizer takes the model itself, not a {type(model).__name__}. "
+            "To train some of its parameters, add params=."
+        )
+    wrapped = [m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)]
+    if wrapped and not (accepts_ddp and wrapped == [model]):
+        raise TypeError(
+            "This optimizer averages the gradients itself, so give it a model that is not wrapped "
+            "in DistributedDataParallel (DDP)."
+        )
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("The model has lazy modules. Run one forward pass to give them shapes.")
+
+
+def check_parts(exchange: Exchange, layout: Layout, master_weights: bool) -> None:
+    if not isinstance(master_weights, bool):
+        raise TypeError(f"master_weights must be True or False, not {master_weights!r}.")
+    if not isinstance(layout, Layout):
+        raise TypeError(
+            f"layout must be an instance of a Layout, such as Sharded(), not {layout!r}."
+        )
+    if exchange.sharded != layout.sharded:
+        needs = "a sharded layout, such as Sharded()" if exchange.sharded else "Replicated()"
+        raise ValueError(
+            f"The exchange {type(exchange).__name__} cannot work with the layout "
+            f"{type(layout).__name__}. It needs {needs}."
+        )
+
+
+def refuse_complex(algorithm: str, model: nn.Module, group: Mapping[str, Any]) -> None:
+    for place, p in enumerate(group["params"]):
+        if p.requires_grad and p.is_complex():
+            _, name = locate(model, group, 0)[place]
+            raise ValueError(f"{algorithm} takes real parameters; {name} is complex.")

@@ -1,0 +1,105 @@
+"""Master weights: a float32 copy behind each 16-bit weight that a rank owns.
+
+bfloat16 keeps 8 bits of a number, so adding less than 1/512 of a weight to it changes nothing. The
+rule therefore steps the copy, in which small updates add up, and the weight is the copy rounded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from course_lib.optimizers.layouts.parameters import Parameters
+from course_lib.optimizers.layouts.pieces import Piece
+from course_lib.optimizers.saved import snapshot
+
+__all__: list[str] = []
+
+SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+
+
+class Masters:
+    """One rank's master weights.
+
+    Attributes:
+        indices: the parameters that have them, on some rank.
+        of_piece: under a sharded layout, a vector for each piece that this rank owns.
+        of_parameter: where every rank owns everything, a tensor in each parameter's shape.
+    """
+
+    def __init__(self, replica: Parameters, sharded: bool) -> None:
+        self.replica, self.sharded = replica, sharded
+        self.indices: set[int] = set()
+        self.of_piece: dict[Piece, Tensor] = {}
+        self.of_parameter: dict[int, Tensor] = {}
+        self.grow()
+
+    def grow(self) -> None:
+        """Copy any 16-bit parameters that have been assigned since the last call."""
+        replica, new = self.replica, self._in_sixteen_bits() - self.indices
+        self.indices |= new
+        if self.sharded:
+            own = replica.weights_of([piece for piece in replica.owned if piece.parameter in new])
+            self.of_piece |= {piece: weights.float() for piece, weights in own.items()}
+        else:
+            self.of_parameter |= {i: replica.params[i].detach().float() for i in sorted(new)}
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.of_piece.values(), *self.of_parameter.values()]
+
+    def follow(self, weights: Mapping[Piece, Tensor] | None = None) -> None:
+        """Where a weight is no longer its master rounded, someone has set it, and it wins."""
+        for index in self._in_sixteen_bits() ^ self.indices:
+            raise RuntimeError(
+                f"{self.replica.names[index]} has become {self.replica.params[index].dtype} since "
+                "this optimizer made its master weights. Convert the model before building it."
+            )
+        for weight, master in self._pairs(weights):
+            rounded = master.to(weight.dtype)
+            # On a GPU, asking whether they are equal would wait for it.
+            if not (master.is_cpu and torch.equal(rounded, weight)):
+                master.copy_(torch.where(rounded == weight, master, weight))
+
+    def round(self, weights: Mapping[Piece, Tensor] | None = None) -> None:
+        for weight, master in self._pairs(weights):
+            weight.copy_(master)
+
+    def own_parts(self) -> dict[int, Any]:
+        """For a checkpoint: by parameter, what this rank has of the whole tensor."""
+        parts: dict[int, Any] = dict(self.of_parameter)
+        for piece, master in self.of_piece.items():
+            index = piece.parameter
+            parts[index] = piece.add_to(parts.get(index), master, self.replica.params[index].shape)
+        return parts
+
+    def in_whole_shapes(self, entries: Mapping[int, Any]) -> dict[int, Tensor]:
+        """All ranks' `own_parts`, once joined, with any stacked blocks put back in their places."""
+        params, whole = self.replica.params, dict(entries)
+        stacked = {index for index, entry in entries.items() if not isinstance(entry, Tensor)}
+        for index in stacked:
+            whole[index] = torch.empty(params[index].shape, dtype=torch.float32, device="cpu")
+        chunks = (chunk for bucket in self.replica.buckets for chunk in bucket.chunks)
+        for piece in (piece for chunk in chunks for piece in chunk if piece.parameter in stacked):
+            piece.put(whole[piece.parameter].view(-1), piece.read(entries[piece.parameter]))
+        return whole
+
+    def loaded(self, saved: Mapping[int, Any]) -> Masters:
+        """New masters: the `saved` ones, and copies of the weights where there are none."""
+        new = Masters(self.replica, self.sharded)
+        for piece, master in new.of_piece.items():
+            if piece.parameter in saved:
+                master.copy_(piece.read(saved[piece.parameter]))
+        for index, master in new.of_parameter.items():
+            if index in saved:
+                master.copy_(snapshot(saved[index]))
+        return new
+
+    def _in_sixteen_bits(self) -> set[int]:
+        return {i for i in self.replica.trainable if self.replica.params[i].dtype in SIXTEEN_BITS}
+
+    def _pairs(self, weights: Mapping[Piece, Tensor] | None) -> Iterator[tuple[Tensor, Tensor]]:
+        yield from ((w, self.of_piece[p]) for p, w in (weights or {}).items() if p in self.of_piece)
+        yield from ((self.replica.params[i], master) for i, master in self.of_parameter.items())

@@ -1,0 +1,8 @@
+"""ZeRO's stage 3, which has the rule, the exchange and the reducer of stage 2, and gathers weights.
+
+`units.py` finds the units, and `layout.py` and `shards.py` give each rank its slices of them.
+`unit_hooks.py` turns a running model into events, at each of which `gatherer.py` frees and gathers,
+with the messages in `lockstep.py`. `models.py` joins these.
+"""
+
+__all__: list[str] = []

@@ -1,0 +1,184 @@
+"""One rank's weights at stage 3: its slices, and room for a unit while that is whole.
+
+Nothing here communicates. Frozen weights are cut up too, since they take as much memory as any.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from course_lib.collectives.background import Chunks
+from course_lib.memory import resize_storage
+from course_lib.optimizers.layouts.checks import check_not_aliased
+from course_lib.optimizers.layouts.parameters import Parameters, Slices
+from course_lib.optimizers.layouts.pieces import Bucket, Slice
+from course_lib.optimizers.layouts.sharded import Partition, lay_out
+from course_lib.optimizers.stage3.freed import (
+    FreedParameter,
+    GatheredParameter,
+    hollow_like,
+    make_ordinary,
+    point_at,
+)
+from course_lib.optimizers.stage3.units import find_units
+
+__all__: list[str] = []
+
+
+class Shards(Slices):
+    """Units are given by number.
+
+    Attributes:
+        params: the parameters that are cut up. The pieces in `buckets` give places in this list.
+        buckets: for each unit, who owns what. That never changes, whatever is frozen or unfrozen.
+    """
+
+    def __init__(
+        self,
+        replica: Parameters,
+        modules: Sequence[nn.Module],
+        partition: Partition,
+        bucket_bytes: float,
+        device: torch.device | str | None,
+    ) -> None:
+        model, self.rank, ours = replica.model, replica.rank, set(replica.params)
+        self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
+        # A trainable parameter that we were not given may be another optimizer's, and stays whole.
+        self.params: list[Tensor] = [
+            p
+            for p in self.names
+            if type(p) is nn.Parameter and p.numel() and (p in ours or not p.requires_grad)
+        ]
+        check_not_aliased({self.names[p]: p for p in self.params})
+        self.units = find_units(model, modules, set(self.params))
+        self.settings = {
+            f"what gathers {self.names[p]}": unit.name for unit in self.units for p in unit.params
+        }
+        self.device = _device_for(replica.params[0], device)
+        self.buckets = self._assign(partition, bucket_bytes, replica.world_size)
+
+        devices = {p: self.device if p.is_meta else p.device for p in self.params}
+        self.slices = {p: p.new_empty(0, device=devices[p]) for p in self.params}
+        self.starts = dict.fromkeys(self.params, 0)
+        for piece in (piece for own in self.buckets for b in own for piece in b.chunks[self.rank]):
+            assert isinstance(piece, Slice)
+            p = self.params[piece.parameter]
+            self.slices[p] = p.new_zeros(piece.numel, device=devices[p])
+            self.starts[p] = piece.start
+        self._rooms: dict[Tensor, Tensor] = {}  # whole, or shrunk while a graph refers to them
+        self._hollow: dict[Tensor, Tensor] = {}  # what a freed parameter shows in place of values
+        self._strides: dict[Tensor, tuple[int, ...]] = {}  # of each parameter while it is whole
+        self._flat: dict[Tensor, Tensor] = {}  # where the weights that are on their way will land
+
+    def gradient_buckets(self, params: Sequence[Tensor], indices: Sequence[int]) -> list[Bucket]:
+        """The buckets of these parameters, whose pieces now give indices into `params`."""
+        wanted = {params[index]: index for index in indices}
+        index_of = {place: wanted[p] for place, p in enumerate(self.params) if p in wanted}
+        return [
+            Bucket(
+                [index_of[place] for place in bucket.indices if place in index_of],
+                [
+                    [
+                        replace(s, parameter=index_of[s.parameter])
+                        for s in chunk
+                        if s.parameter in index_of
+                    ]
+                    for chunk in bucket.chunks
+                ],
+            )
+            for own in reversed(self.buckets)
+            for bucket in own
+        ]
+
+    def make_room(self, unit: int) -> list[Chunks]:
+        """Allocate a unit, and put this rank's slices into it. Returns each bucket, by owner."""
+        for p in self.units[unit].params:
+            if p in self._rooms:
+                resize_storage(self._rooms[p], p.nbytes)
+            else:
+                self._rooms[p] = self.slices[p].new_empty_strided(p.shape, self._strides[p])
+            room = self._rooms[p]
+            self._flat[p] = room.view(-1) if room.is_contiguous() else room.new_empty(p.numel())
+            self._own_part(p, self._flat[p]).copy_(self.slices[p])
+        return [
+            bucket.cut({place: self._flat[self.params[place]] for place in bucket.indices})
+            for bucket in self.buckets[unit]
+        ]
+
+    def show(self, unit: int) -> None:
+        """The other ranks' slices have arrived, so the model may read this unit."""
+        for p in self.units[unit].params:
+            room, flat = self._rooms[p], self._flat.pop(p)
+            if not room.is_contiguous():
+                room.copy_(flat.view(p.shape))
+            point_at(p, room, GatheredParameter, self.names[p])
+
+    def free(self, unit: int, in_graph: bool = False) -> None:
+        """Keep only this rank's slices, with any change that was made to the whole weights.
+
+        Autograd saves views of the weights for backward. So where there is a graph, dropping our
+        reference would free nothing. We shrink the storage, and grow it again before backward.
+        """
+        for p in self.units[unit].params:
+            has_alias = make_ordinary(p)
+            self.slices[p].copy_(self._own_part(p, p.detach().reshape(-1)))
+            if p not in self._hollow:
+                self._hollow[p] = hollow_like(p)
+                self._strides[p] = torch.empty_like(p, device="meta").stride()
+            point_at(p, self._hollow[p], FreedParameter, self.names[p])
+            if in_graph and not has_alias:
+                resize_storage(self._rooms[p], 0)
+            else:
+                self._rooms.pop(p, None)
+
+    def release(self) -> None:
+        """All the units are whole. Leave them as ordinary parameters, with no tie to us."""
+        for p in self.params:
+            make_ordinary(p)
+        self._rooms.clear()
+
+    def changed(self) -> str | None:
+        """The name of a whole parameter that no longer fits its slices, if there is one."""
+        for p, hollow in self._hollow.items():
+            if (p.shape, p.dtype, p.device) != (hollow.shape, hollow.dtype, hollow.device):
+                return self.names[p]
+        return None
+
+    def is_weight(self, tensor: Tensor, unit: int) -> bool:
+        """Whether `tensor` is one of this whole unit's weights, or a view of one."""
+        if isinstance(tensor, FreedParameter) or tensor.layout != torch.strided:
+            return False
+        storage = tensor.untyped_storage()
+        return any(storage is self._rooms[p].untyped_storage() for p in self.units[unit].params)
+
+    def tensors(self) -> Iterator[Tensor]:
+        yield from self.slices.values()
+        yield from self._rooms.values()
+
+    def _own_part(self, p: Tensor, flat: Tensor) -> Tensor:
+        return flat[self.starts[p] : self.starts[p] + len(self.slices[p])]
+
+    def _assign(self, partition: Partition, limit: float, world_size: int) -> list[list[Bucket]]:
+        """Trainable and frozen weights are cut apart, so that each rank gets 1/N of the state."""
+        place_of = {p: place for place, p in enumerate(self.params)}
+        buckets: list[list[Bucket]] = [[] for _ in self.units]
+        for is_trained in (True, False):
+            loads = [0] * world_size
+            for own, unit in zip(buckets, self.units, strict=True):
+                places = [place_of[p] for p in unit.params[::-1] if p.requires_grad == is_trained]
+                emptiest = sorted(range(world_size), key=loads.__getitem__)
+                for bucket in lay_out(self.params, places, partition, limit, emptiest):
+                    own.append(bucket)
+                    loads = [load + size for load, size in zip(loads, bucket.sizes, strict=True)]
+        return buckets
+
+
+def _device_for(first: Tensor, asked: torch.device | str | None) -> torch.device:
+    """Where this rank's weights are, or where those on the meta device are to be made."""
+    if not first.is_meta:
+        return first.device
+    has_nccl = dist.is_initialized() and "nccl" in dist.get_backend_config()
+    return torch.empty(0, device=asked or ("cuda" if has_nccl else "cpu")).device
