@@ -2,12 +2,12 @@
 
 import pytest
 
-from course_lib.assignments import speedrun
+from course_lib.assignments import checking, speedrun
 from tests.assignments.support import checked
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm_ranks")]
 
-ONLY_TWO = "It passes on two ranks"
+ONLY_TWO, NOT_ONLY = "It passes on two ranks", "On 3 ranks:"
 START = "        self.started.append((flat, dist.all_reduce(flat, async_op=True)))"
 GATHER_ALL = """        rows = [torch.empty_like(flat) for _ in range(dist.get_world_size())]
         work = dist.all_gather(rows, flat, async_op=True)
@@ -66,7 +66,7 @@ SHORT = "Settings(10, 15,", "Settings(2, 15,"
 # The assignment, the stage, what the feedback must say, and the changes that make the mistake.
 WRONG = [
     (1, 1, ["It is a buffer"], ", *model.buffers()", ","),
-    (1, 2, ["summed, not averaged"], " / dist.get_world_size()", ""),
+    (1, 2, [NOT_ONLY, "summed, not averaged"], " / dist.get_world_size()", ""),
     (1, 2, [ONLY_TWO, "divided by 2"], "dist.get_world_size()", "2"),
     (1, 2, [ONLY_TWO, "whole gradients gathered"], START, GATHER_ALL),
     (1, 3, ["Put several gradients in each call"], NEW_BUCKET, "self.buckets[-1]"),
@@ -169,6 +169,8 @@ WRONG = [
 def test_it_fails_with_a_message_that_names_the_fault(wrong, tmp_path, monkeypatch):
     number, stage, expected, *changes = wrong
     monkeypatch.setattr(speedrun, "STEPS", 10)  # so that one that never finishes gives up soon
+    if not {ONLY_TWO, NOT_ONLY} & set(expected):  # then the second try, on two ranks, shows nothing
+        monkeypatch.setattr(checking, "_passes_on_two", lambda *_: False)
     result = checked(tmp_path, number, stage, *changes)
     assert result.status == "failed" and not result.points
     assert all(part in result.message for part in expected), result.message

@@ -1,7 +1,7 @@
 """The notebooks' own stubs and solutions."""
 
 import re
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from unittest import mock
 
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from course_lib import Cluster
 from course_lib.collectives import pad, simulated
 from course_lib.exercises import EXERCISES, check
+from course_lib.exercises.toolkit import real_ranks
 from course_lib.zero import adam_update, shard_of
 from tests.support import NOTEBOOKS, cells, solutions
 
@@ -41,10 +42,25 @@ def graded(name, old, new):
     return check(define(new if old is None else SOLUTIONS[name].replace(old, new), name))
 
 
+@contextmanager
+def warm_clusters(module):
+    """A check starts new ranks, which takes far longer than most checks do. Have it reuse them.
+
+    They are not those of the `ranks` fixture, since a wrong answer may leave things behind.
+    """
+
+    @cache
+    def shared(world_size):
+        return nullcontext(stack.enter_context(Cluster(world_size, "cpu", timeout=300)))
+
+    with ExitStack() as stack, mock.patch.object(module, "Cluster", lambda N, *_, **__: shared(N)):
+        yield
+
+
 @cache
 def starts_ranks(name):
     """Drive the exercise's first case, with a `Cluster` that refuses to start."""
-    refusing = mock.patch.object(Cluster, "__init__", side_effect=RuntimeError)
+    refusing = mock.patch.object(real_ranks, "Cluster", side_effect=RuntimeError)
     with refusing as start, suppress(Exception):  # the exercise's own tests report its errors
         case = next(iter(EXERCISES[name](torch.Generator().manual_seed(0))))
         if case.drive:
