@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchmarks.contenders import LR, Pair, ddp, wrap
+from benchmarks.contenders import LR, Contender, Pair, ddp, wrap
 from benchmarks.measure import print_table
-from benchmarks.steps import LINEAR, Contender, sent_a_step, settings, time_steps
+from benchmarks.steps import LINEAR, sent_a_step, settings, time_steps
 from course_lib import Cluster
 from course_lib.adacons import AdaCons
 

@@ -27,5 +27,5 @@ def main() -> bool:
         met &= peak == method.peak
     print_table(["method", "peak lr", "final held-out loss"], table)
     if not met:
-        print("MISSED: experiments/methods.py does not have these learning rates.")
+        print("MISSED: METHODS does not have these learning rates.")
     return met

@@ -10,16 +10,14 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.optim import SGD, Adam
 
 from benchmarks import namespaces
-from benchmarks.contenders import Pair, ddp
+from benchmarks.contenders import ALONE, Contender, Pair, alone, ddp, ours
 from benchmarks.measure import print_table
-from benchmarks.slow_links import ALONE, alone, cluster_at, ours
-from benchmarks.steps import LARGE_BATCH, LINEAR, Contender, stepper
+from benchmarks.steps import LARGE_BATCH, LINEAR, stepper, time_steps
 from benchmarks.traffic import TOLERANCE, loopback_bytes
 from course_lib import Cluster
 from course_lib.collectives import Trace
 from course_lib.compression import PowerSGD, Quantize, TopK
 from course_lib.data_parallel import DataParallelOptimizer
-from course_lib.experiments import take_turns
 from course_lib.local_sgd import LocalSGD
 from course_lib.zero import Zero
 
@@ -49,25 +47,14 @@ IN_ROUNDS: dict[str, Contender] = {
 }
 
 
-def time_steps(contenders: dict[str, Contender]) -> dict[str, float]:
-    """The hook begins to compress in its third step."""
-    steps = {name: stepper(LARGE_BATCH, contender) for name, contender in contenders.items()}
-    take_turns(steps, rounds=1, repeats=3, warm_up=0)
-    return take_turns(steps, rounds=15, repeats=2, warm_up=0)
-
-
-def time_rounds() -> dict[str, float]:
-    """Whole rounds, so that every sync is in the mean."""
-    steps = {name: stepper(LARGE_BATCH, contender) for name, contender in IN_ROUNDS.items()}
-    return take_turns(steps, rounds=5, repeats=H, warm_up=0)
-
-
 def speed() -> bool:
-    shaped = namespaces.available()
-    with cluster_at(RATE, shaped) as cluster:
+    timed = partial(time_steps, LARGE_BATCH, warm_up=0)
+    with namespaces.slow_cluster(2, RATE) as cluster:
         peers = {HOOK: ddp_with_hook, "DDP, 2 MiB buckets": partial(ddp, bucket_mb=2), ALONE: alone}
-        steps = cluster.run(time_steps, peers | COMPRESSED)[0]
-        rounds = cluster.run(time_rounds)[0]
+        # The hook begins to compress in its third step.
+        steps = cluster.run(timed, peers | COMPRESSED, rounds=15, repeats=2, first_steps=3)[0]
+        # Whole rounds, so that every sync is in the mean.
+        rounds = cluster.run(timed, IN_ROUNDS, rounds=5, repeats=H)[0]
     met = True
     for times, peer, ours_, target in (
         (steps, HOOK, "PowerSGD(4)", 1),
@@ -81,8 +68,7 @@ def speed() -> bool:
             rows.append(
                 [name, f"{1e3 * seconds:.0f} ms", f"{ratio:.2f}×{goal}{': MISSED' * missed}"]
             )
-        link = f"{RATE} Mb/s, {'shaped by tc' if shaped else 'emulated'}"
-        print_table([link, "a step", f"against {peer}"], rows)
+        print_table([namespaces.describe(RATE), "a step", f"against {peer}"], rows)
     return met
 
 
@@ -141,7 +127,7 @@ def between_nodes() -> bool:
         ratios = [sum(c for _, c in own[::n]) / (2 * (nodes - 1) * whole) for own in results]
         met &= (close := max(ratios[:2]) <= 1 + TOLERANCE)
         rows.append([f"{nodes} × {n}{'' if close else ': MISSED'}", *(f"{r:.3f}×" for r in ratios)])
-    header = ["LocalSGD around Zero, a round", "Zero in nodes, a step", "flat Zero, a step"]
+    header = ["LocalSGD around Zero, a round", "HSDP, a step", "flat Zero, a step"]
     print_table(["nodes × ranks: against one all-reduce among the nodes", *header], rows)
     return met
 

@@ -1,5 +1,6 @@
 """The contenders that benchmarks share: all with the same Adam, and by default 25 MiB buckets."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -12,6 +13,18 @@ from course_lib.zero import Zero
 BUCKET_BYTES, LR = 25 * 2**20, 1e-4
 
 Pair = tuple[nn.Module, Any]  # what to call for the forward pass, and its optimizer
+Contender = Callable[[nn.Module], Pair]
+
+ALONE = "computing alone"
+
+
+def ours(kind: Any, *args: Any, **keywords: Any) -> Contender:
+    """One of the course's optimizers, with its own default for the buckets."""
+    return lambda model: (model, kind(model, *args, lr=LR, **keywords))
+
+
+def alone(model: nn.Module) -> Pair:
+    return model, Adam(model.parameters(), lr=LR)
 
 
 def zero(model: nn.Module, bucket_bytes: int | None = BUCKET_BYTES, stage: int = 2) -> Pair:
@@ -28,3 +41,11 @@ def wrap(model: nn.Module, bucket_mb: float = 25) -> nn.Module:
 
 def ddp(model: nn.Module, bucket_mb: float = 25) -> Pair:
     return wrap(model, bucket_mb), Adam(model.parameters(), lr=LR)
+
+
+def zero_redundancy(model: nn.Module, bucket_mb: float = 25) -> Pair:
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    params = list(model.parameters())
+    optimizer = ZeroRedundancyOptimizer(params, Adam, parameters_as_bucket_view=True, lr=LR)
+    return wrap(model, bucket_mb), optimizer

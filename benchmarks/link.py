@@ -3,29 +3,23 @@
 from collections.abc import Callable
 from functools import partial
 
-from torch import nn
 from torch.optim import Adam
 
 from benchmarks import namespaces
-from benchmarks.contenders import LR, Pair, ddp, zero
+from benchmarks.contenders import Contender, ddp, ours, zero
 from benchmarks.measure import medians, print_table
 from benchmarks.steps import LARGE_BATCH, stepper
 from course_lib import Cluster
-from course_lib.collectives.cost import Link
 from course_lib.experiments import take_turns
 from course_lib.local_sgd import LocalSGD
 
 RATES, H, ROUNDS, TOLERANCE = (250, 500), 2, 7, 0.15
 
 
-def local_sgd(model: nn.Module) -> Pair:
-    return model, LocalSGD(model, Adam, schedule=H, lr=LR)
-
-
-CONTENDERS: dict[str, Callable[[nn.Module], Pair]] = {
+CONTENDERS: dict[str, Contender] = {
     "DDP": partial(ddp, bucket_mb=1),
     "Zero": partial(zero, bucket_bytes=None),
-    f"local SGD, h = {H}": local_sgd,
+    f"local SGD, h = {H}": ours(LocalSGD, Adam, schedule=H),
 }
 
 _steps: dict[str, Callable[[], None]] = {}  # on a rank
@@ -54,7 +48,7 @@ def main() -> bool:
         for rate in RATES:
             with (
                 namespaces.shaped_cluster(world_size, rate) as shaped,
-                Cluster(world_size, "cpu", watch=False, link=Link(0, rate * 1e6 / 8)) as emulated,
+                namespaces.emulated_cluster(world_size, rate) as emulated,
             ):
                 clusters = {"shaped": shaped, "emulated": emulated}
                 for cluster in clusters.values():

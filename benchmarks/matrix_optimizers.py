@@ -11,12 +11,11 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import namespaces
-from benchmarks.contenders import LR, Pair, wrap
+from benchmarks.contenders import LR, Contender, Pair, ours, wrap
 from benchmarks.measure import judged, print_table
-from benchmarks.slow_links import cluster_at, ours
-from benchmarks.steps import LARGE_BATCH, TRANSFORMER, Contender, sent_a_step, stepper
+from benchmarks.steps import LARGE_BATCH, TRANSFORMER, sent_a_step, time_steps
 from course_lib import Cluster
-from course_lib.experiments import Workload, char_transformer, take_turns
+from course_lib.experiments import Workload, char_transformer
 from course_lib.muon import Muon, hidden_matrices
 from course_lib.soap import Soap
 
@@ -59,12 +58,6 @@ SOAP: dict[str, Contender] = {
 }
 
 
-def time_steps(contenders: dict[str, Contender], rounds: int, steps: int) -> list[float]:
-    steppers = {name: stepper(LARGE_BATCH, contender) for name, contender in contenders.items()}
-    take_turns(steppers, rounds=1, repeats=2, warm_up=0)
-    return list(take_turns(steppers, rounds, steps, warm_up=0).values())
-
-
 def arithmetic(workload: Workload, make: Callable[[nn.Module], Any]) -> int:
     """On every rank: the operations in its optimizer's matrix products, over one period."""
     model, total = workload.model(), 0
@@ -81,16 +74,18 @@ def arithmetic(workload: Workload, make: Callable[[nn.Module], Any]) -> int:
 
 
 def main() -> bool:
-    shaped, met = namespaces.available(), True
+    met = True
     for contenders, rounds, steps in ((MUON, 9, 2), (SOAP, 3, PERIOD)):
         rows = []
+        timed = partial(
+            time_steps, LARGE_BATCH, contenders, rounds, steps, warm_up=0, first_steps=2
+        )
         for rate in MUON_TARGETS:
-            with cluster_at(rate, shaped) if rate else Cluster(2, "cpu", watch=False) as cluster:
-                peer, *times = cluster.run(time_steps, contenders, rounds, steps)[0]
+            ranks = namespaces.slow_cluster(2, rate) if rate else Cluster(2, "cpu", watch=False)
+            with ranks as cluster:
+                peer, *times = cluster.run(timed)[0].values()
             target = MUON_TARGETS[rate] if contenders is MUON else SOAP_TARGET
-            link = (
-                f"{rate} Mb/s, {'shaped by tc' if shaped else 'emulated'}" if rate else "loopback"
-            )
+            link = namespaces.describe(rate) if rate else "loopback"
             cells = [f"{seconds / peer:.2f}×" for seconds in times]
             rows.append(
                 [link, f"{1e3 * peer:.0f} ms", *cells, judged(min(times[:2]) / peer, target)]

@@ -5,23 +5,26 @@ own network is never touched.
 """
 
 import ctypes
+import functools
 import os
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
 import torch.distributed as dist
 
 from course_lib import Cluster
+from course_lib.collectives.cost import Link
 
 _CLONE_NEWNET = 0x40000000
 _BUCKET = "burst 128kb limit 32mb"  # the queue is long enough that no packet is dropped
 
 
+@functools.cache
 def available() -> bool:
     if not (shutil.which("ip") and shutil.which("tc") and os.geteuid() == 0):
         return False
@@ -51,6 +54,20 @@ def shaped_cluster(world_size: int, megabits: int, ranks_per_node: int = 1) -> I
         by_rank = [name for name in names for _ in range(ranks_per_node)]
         cluster.run(_move_in, by_rank, Path(folder) / "store")
         yield cluster
+
+
+def emulated_cluster(world_size: int, megabits: int) -> Cluster:
+    return Cluster(world_size, "cpu", watch=False, link=Link(0, megabits * 1e6 / 8))
+
+
+def slow_cluster(world_size: int, megabits: int) -> AbstractContextManager[Cluster]:
+    """A shaped cluster where that can be had, and otherwise an emulated one."""
+    return (shaped_cluster if available() else emulated_cluster)(world_size, megabits)
+
+
+def describe(megabits: int) -> str:
+    """The link of a `slow_cluster`."""
+    return f"{megabits} Mb/s, {'shaped by tc' if available() else 'emulated'}"
 
 
 def bytes_sent() -> int:

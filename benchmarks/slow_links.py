@@ -1,37 +1,22 @@
 """All five methods on links that matter, against DDP with its best bucket size, on two ranks."""
 
-from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
 
-from torch import nn
 from torch.optim import Adam
 
 from benchmarks import namespaces
-from benchmarks.contenders import LR, Pair, ddp
+from benchmarks.contenders import ALONE, Contender, alone, ddp, ours, zero_redundancy
 from benchmarks.measure import print_table
-from benchmarks.steps import LARGE_BATCH, Contender, stepper
-from benchmarks.zero import zero_redundancy
-from course_lib import Cluster
+from benchmarks.steps import LARGE_BATCH, time_steps
 from course_lib.adacons import AdaCons
-from course_lib.collectives.cost import Link
 from course_lib.data_parallel import DataParallelOptimizer
-from course_lib.experiments import take_turns
 from course_lib.local_sgd import LocalSGD
 from course_lib.shampoo import Shampoo
 from course_lib.zero import Zero
 
 RANKS, RATES, ROUNDS, STEPS = 2, (500, 250), 9, 2
 DDP_BUCKETS = (1, 2, 4)  # MiB. A layer is 1 MiB, so a smaller bucket would be the same.
-REDUNDANCY, ALONE = "DDP + ZeroRedundancyOptimizer", "computing alone"
-
-
-def ours(kind: Any, *args: Any, **keywords: Any) -> Contender:
-    return lambda model: (model, kind(model, *args, lr=LR, **keywords))
-
-
-def alone(model: nn.Module) -> Pair:
-    return model, Adam(model.parameters(), lr=LR)
+REDUNDANCY = "DDP + ZeroRedundancyOptimizer"
 
 
 # Shampoo takes its roots in the first step, which is not timed, and never again.
@@ -58,25 +43,15 @@ TARGETS = {
 }
 
 
-def time_steps(contenders: dict[str, Contender]) -> dict[str, float]:
-    steps = {name: stepper(LARGE_BATCH, contender) for name, contender in contenders.items()}
-    take_turns(steps, rounds=1, repeats=1, warm_up=0)
-    return take_turns(steps, ROUNDS, STEPS)
-
-
-def cluster_at(rate: int, shaped: bool, ranks: int = RANKS) -> AbstractContextManager[Cluster]:
-    if shaped:
-        return namespaces.shaped_cluster(ranks, rate)
-    return Cluster(ranks, "cpu", watch=False, link=Link(0, rate * 1e6 / 8))
-
-
 def main() -> bool:
-    shaped, met = namespaces.available(), True
+    met = True
     model_bits = 8 * sum(p.nbytes for p in LARGE_BATCH.model().parameters())
     columns: dict[str, list[str]] = {}
     for rate in RATES:
-        with cluster_at(rate, shaped) as cluster:
-            times = cluster.run(time_steps, CONTENDERS)[0]
+        with namespaces.slow_cluster(RANKS, rate) as cluster:
+            times = cluster.run(time_steps, LARGE_BATCH, CONTENDERS, ROUNDS, STEPS, first_steps=1)[
+                0
+            ]
         times["the bytes alone"] = 2 * (RANKS - 1) / RANKS * model_bits / (rate * 1e6)
         times["the limit: the larger of those two"] = max(times[ALONE], times["the bytes alone"])
         best = min(seconds for name, seconds in times.items() if name.startswith("DDP,"))
@@ -88,6 +63,6 @@ def main() -> bool:
                 cell += f"; target {target:g}×" + ("" if ratio <= target else ": MISSED")
                 met &= ratio <= target
             columns.setdefault(name, []).append(cell)
-    links = [f"{rate} Mb/s, {'shaped by tc' if shaped else 'emulated'}" for rate in RATES]
+    links = map(namespaces.describe, RATES)
     print_table(["a step, against the best DDP's", *links], [[k, *v] for k, v in columns.items()])
     return met

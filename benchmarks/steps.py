@@ -8,14 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from benchmarks.contenders import Pair
+from benchmarks.contenders import Contender, Pair
 from benchmarks.traffic import loopback_bytes
 from course_lib.cluster import current_device
 from course_lib.experiments import CharTransformer, deep_linear, take_turns
 
 WARM_UP, ROUNDS, STEPS = 4, 21, 4
-
-Contender = Callable[[nn.Module], Pair]
 
 
 @dataclass(frozen=True)
@@ -68,9 +66,22 @@ def steps_of(task: Task, model: nn.Module, optimizer: Any) -> Callable[[], None]
     return step
 
 
-def time_steps(task: Task, contenders: Mapping[str, Contender]) -> dict[str, float]:
+def time_steps(
+    task: Task,
+    contenders: Mapping[str, Contender],
+    rounds: int = ROUNDS,
+    repeats: int = STEPS,
+    warm_up: int = 1,
+    first_steps: int = 0,
+) -> dict[str, float]:
+    """On every rank: `take_turns`, after `first_steps` that are not timed.
+
+    Those are for work that is done only once, as when DDP rebuilds its buckets.
+    """
     steps = {name: stepper(task, contender) for name, contender in contenders.items()}
-    return take_turns(steps, ROUNDS, STEPS)
+    if first_steps:
+        take_turns(steps, rounds=1, repeats=first_steps, warm_up=0)
+    return take_turns(steps, rounds, repeats, warm_up)
 
 
 def sent_a_step(task: Task, contender: Contender, steps: int = 10) -> float:

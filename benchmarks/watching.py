@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from benchmarks.contenders import data_parallel, ddp, zero
+from benchmarks.contenders import Contender, data_parallel, ddp, zero
 from benchmarks.measure import against, print_table
-from benchmarks.steps import LINEAR, WARM_UP, Contender, stepper
+from benchmarks.steps import LINEAR, WARM_UP, stepper
 from course_lib import Cluster
 
 TARGET = 1.05

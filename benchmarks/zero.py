@@ -9,12 +9,20 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Adam
 
-from benchmarks.contenders import BUCKET_BYTES, LR, Pair, data_parallel, ddp, wrap, zero
+from benchmarks.contenders import (
+    BUCKET_BYTES,
+    LR,
+    Contender,
+    Pair,
+    data_parallel,
+    ddp,
+    zero,
+    zero_redundancy,
+)
 from benchmarks.measure import print_table
 from benchmarks.steps import (
     LINEAR,
     TRANSFORMER,
-    Contender,
     Task,
     prepare,
     sent_a_step,
@@ -27,14 +35,6 @@ from course_lib.cluster import current_device
 
 TARGETS = {"DDP": 1.05, "DDP + ZeroRedundancyOptimizer": 0.9, "fairscale": 0.9}
 TRAFFIC_TARGET = 1.02
-
-
-def zero_redundancy(model: nn.Module, bucket_mb: float = 25) -> Pair:
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-
-    params = list(model.parameters())
-    optimizer = ZeroRedundancyOptimizer(params, Adam, parameters_as_bucket_view=True, lr=LR)
-    return wrap(model, bucket_mb), optimizer
 
 
 def fairscale(model: nn.Module) -> Pair:

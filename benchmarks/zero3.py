@@ -1,16 +1,16 @@
 """`Zero(stage=3)` against PyTorch's FSDP2, with a unit for each layer: time, memory and bytes."""
 
+from functools import partial
+
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Adam
 
 from benchmarks import namespaces, resident
-from benchmarks.contenders import LR, Pair, ddp
+from benchmarks.contenders import LR, Contender, Pair, ddp, ours
 from benchmarks.measure import judged, print_table
-from benchmarks.slow_links import cluster_at, ours
-from benchmarks.steps import LARGE_BATCH, Contender, Task, sent_a_step, stepper
+from benchmarks.steps import LARGE_BATCH, Task, sent_a_step, stepper, time_steps
 from benchmarks.zero import check_same_training
-from course_lib.experiments import take_turns
 from course_lib.zero import Zero
 
 TIME_TARGET, PEAK_TARGET, TRAFFIC_TARGET = 0.7, 1, 1.02
@@ -35,12 +35,6 @@ CONTENDERS: dict[str, Contender] = {
 }
 
 
-def time_steps() -> dict[str, float]:
-    steps = {name: stepper(LARGE_BATCH, contender) for name, contender in CONTENDERS.items()}
-    take_turns(steps, rounds=1, repeats=1, warm_up=0)
-    return take_turns(steps, ROUNDS, STEPS)
-
-
 def peak_of(task: Task, contender: Contender) -> int:
     """On a new rank: what building the model and taking three steps add to its resident memory."""
     tiny = Task("", lambda: nn.Sequential(nn.Linear(512, 2), nn.Linear(2, 2)), task.batch)
@@ -53,18 +47,19 @@ def peak_of(task: Task, contender: Contender) -> int:
 
 
 def main() -> bool:
-    shaped, met, rows = namespaces.available(), True, []
+    met, rows = True, []
+    timed = partial(time_steps, LARGE_BATCH, CONTENDERS, ROUNDS, STEPS, first_steps=1)
     for n in (2, 4):
         for rate in (500, 250):
-            with cluster_at(rate, shaped, n) as cluster:
-                times = cluster.run(time_steps)[0]
+            with namespaces.slow_cluster(n, rate) as cluster:
+                times = cluster.run(timed)[0]
             ratios = {name: seconds / times["FSDP2"] for name, seconds in times.items()}
             cells = {name: f"{ratio:.2f}×" for name, ratio in ratios.items()}
             cells["FSDP2"] = f"{1e3 * times['FSDP2']:.0f} ms"
             cells["Zero(stage=3)"] = judged(ratios["Zero(stage=3)"], TIME_TARGET)
-            rows.append([f"{n} ranks, {rate} Mb/s", *cells.values()])
+            rows.append([f"{n} ranks, {namespaces.describe(rate)}", *cells.values()])
             met &= ratios["Zero(stage=3)"] <= TIME_TARGET
-    print_table([f"a step, {'shaped by tc' if shaped else 'emulated'}", *CONTENDERS], rows)
+    print_table(["a step", *CONTENDERS], rows)
 
     rows = []
     for n in (2, 4):
