@@ -1,6 +1,7 @@
 """The life of one rank: connect to the driver, then run what it sends until it goes away."""
 
 import faulthandler
+import gc
 import os
 import queue
 import shutil
@@ -43,6 +44,7 @@ __all__: list[str] = []
 
 
 def main(folder: Path, number: int) -> None:
+    gc.freeze()  # or each collection, as after a failure, would search all that torch has imported
     plan = Plan.load(folder)
     _become_rank(plan, number)
     _redirect_output(folder, number)
