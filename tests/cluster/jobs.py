@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+SLOW = 1  # second: longer than an `eager` driver takes to report a deadlock
+
 frees_blocked_ranks = pytest.mark.skipif(
     sys.platform in ("darwin", "win32"),
     reason="on macOS and Windows, a rank that is blocked in gloo cannot be freed, and is restarted",

@@ -11,7 +11,9 @@ from course_lib.cluster import Cluster, ClusterError, DeadlockError, MismatchErr
 from course_lib.cluster.processes import plan
 from course_lib.cluster.watch import counting
 from course_lib.cluster.watch.status import Status, Tally
-from tests.cluster.jobs import assert_works
+from tests.cluster.jobs import SLOW, assert_works
+
+pytestmark = pytest.mark.usefixtures("eager")
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +65,6 @@ def test_calls_are_not_compared(cluster):
         cluster.timeline()
 
 
-@pytest.mark.slow
 def test_a_right_program_is_left_alone(cluster):
     def job(r, x):
         pair = dist.new_group([0, 1])
@@ -71,7 +72,7 @@ def test_a_right_program_is_left_alone(cluster):
             dist.all_reduce(x, group=pair)
             dist.send(x, 1) if r == 0 else dist.recv(x, 0)
         if r == 0:
-            time.sleep(2.5)  # it is ahead of no one, although the others have finished
+            time.sleep(SLOW)  # it is ahead of no one, although the others have finished
 
     run(cluster, job)
     assert_works(cluster)

@@ -57,7 +57,7 @@ def waits(*names):
 
 
 @pytest.mark.parametrize("others", waits(*WAITS))
-def test_one_rank_raises_and_all_keep_their_variables(cluster, others):
+def test_one_rank_raises_and_all_keep_their_variables(cluster, no_grace, others):
     with pytest.raises(RankError) as caught:
         cluster.run(on_rank_1(explode, WAITS[others]))
     message = str(caught.value)
@@ -69,15 +69,15 @@ def test_one_rank_raises_and_all_keep_their_variables(cluster, others):
 
 
 def test_the_same_error_everywhere_is_shown_once_and_keeps_the_group(cluster):
-    groups = cluster.run(lambda: id(dist.group.WORLD))
+    cluster.run(lambda: dist.new_group() and None)  # it would end with the default group
     with pytest.raises(RankError, match="Ranks 0, 1 and 2 raised") as caught:
         cluster.run(explode)
     assert str(caught.value).count("Traceback") == 1 and "group" not in str(caught.value)
-    assert cluster.run(lambda: id(dist.group.WORLD)) == groups
+    assert cluster.run(dist.get_pg_count) == [2] * 3
 
 
 @frees_blocked_ranks
-def test_it_says_when_the_users_objects_hold_the_old_group(cluster):
+def test_it_says_when_the_users_objects_hold_the_old_group(cluster, no_grace):
     source = "import torch; ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))"
     cluster.run(run_cell, source, "<cell>")
     with pytest.raises(RankError, match="DDP model again"):
@@ -86,7 +86,7 @@ def test_it_says_when_the_users_objects_hold_the_old_group(cluster):
 
 
 @frees_blocked_ranks
-def test_sys_exit_is_an_error_like_any_other(cluster):
+def test_sys_exit_is_an_error_like_any_other(cluster, no_grace):
     with pytest.raises(RankError, match="SystemExit: 3"):
         cluster.run(on_rank_1(lambda: sys.exit(3)))
     assert cluster.pull("kept") == ["still here"] * 3
@@ -162,7 +162,7 @@ def test_a_pause_is_mentioned_and_does_no_harm(cluster, monkeypatch, when):
     assert notes and cluster.pull("kept") == ["still here"] * 3
 
 
-def test_a_rank_that_ignores_every_signal_is_killed_with_its_children(cluster):
+def test_a_rank_that_ignores_every_signal_is_killed_with_its_children(cluster, monkeypatch):
     def start_child():
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         return subprocess.Popen(["sleep", "3000"]).pid
@@ -171,6 +171,7 @@ def test_a_rank_that_ignores_every_signal_is_killed_with_its_children(cluster):
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         time.sleep(3000)
 
+    monkeypatch.setattr(calls, "_ABORT_SECONDS", 0.5)
     before = pids(cluster) + cluster.run(start_child)
     with pytest.raises(RankError, match=r"(?s)the real cause.*without the old variables"):
         cluster.run(on_rank_1(explode, be_stubborn))
@@ -207,9 +208,8 @@ def test_unwatched_a_skipped_collective_times_out():
         assert_works(cluster)
 
 
-@pytest.mark.slow
 @frees_blocked_ranks
-def test_recoveries_leak_nothing(cluster):
+def test_recoveries_leak_nothing(cluster, no_grace):
     def descriptors():
         return [psutil.Process(pid).num_fds() for pid in pids(cluster)]
 

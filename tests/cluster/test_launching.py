@@ -27,11 +27,11 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("start_method", [None, "spawn"])
-def test_a_script_without_a_main_guard_runs_once_and_leaves_nothing(tmp_path, start_method):
+def test_a_script_without_a_main_guard_runs_once_and_leaves_nothing(tmp_path):
+    """Only a rank that is spawned, and not forked, could import the script again."""
     temp = tmp_path / ("a temp folder with spaces " + "and a long name " * 4).strip()
     temp.mkdir()
-    (tmp_path / "script.py").write_text(SCRIPT.format(start_method=start_method))
+    (tmp_path / "script.py").write_text(SCRIPT.format(start_method="spawn"))
     done = python(tmp_path / "script.py", TMPDIR=str(temp))
     assert (done.stdout, done.stderr) == ("top of the script\n[0, 1]\n", "")
     assert not list(temp.glob("course-ranks-*"))

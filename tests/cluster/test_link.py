@@ -23,7 +23,7 @@ from course_lib.collectives import Trace, real
 from course_lib.collectives.cost import LINKS, Link
 from course_lib.views.debugging import plot_timeline
 from course_lib.zero import Zero
-from tests.cluster.jobs import assert_works
+from tests.cluster.jobs import SLOW, assert_works
 from tests.support import eventually
 
 QUICK = Link(latency=1e-3, bandwidth=1e9)
@@ -217,15 +217,14 @@ def test_calls_take_their_turns_on_the_link(tmp_path, monkeypatch):
     assert link._times(message, [0, 1]) == (104, 104.5)  # its bytes queue, and its latency overlaps
 
 
-def test_a_slow_link_is_not_a_deadlock(cluster):
-    """The detector needs a few seconds without progress, so this link gives it those."""
-    cluster.link = Link(latency=1.0, bandwidth=math.inf)  # an all-reduce has six hops
+def test_a_slow_link_is_not_a_deadlock(cluster, eager):
+    cluster.link = Link(latency=SLOW / 6, bandwidth=math.inf)  # an all-reduce has six hops
     assert cluster.run(lambda: real.all_reduce(x(), collectives="native")[0].item()) == [4] * 4
     timeline = cluster.timeline()
     assert timeline.link == cluster.link and "emulated" in repr(timeline)
 
 
-def test_deadlocks_and_mismatches_are_still_explained(cluster):
+def test_deadlocks_and_mismatches_are_still_explained(cluster, eager):
     with pytest.raises(DeadlockError, match=r"(?s)all_reduce.*test_link\.py"):
         cluster.run(lambda: dist.get_rank() and dist.all_reduce(x()))
     with pytest.raises(DeadlockError, match="recv"):

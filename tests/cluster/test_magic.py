@@ -182,12 +182,15 @@ def test_choosing_among_clusters(notebook):
 
 @frees_blocked_ranks
 def test_a_slow_rank_is_named_and_left_alone_until_the_stop_button(notebook):
+    notebook.run("from course_lib.cluster import calls; usual = calls._PATIENCE_SECONDS")
+    notebook.run("calls._PATIENCE_SECONDS = 0.5")
     cell = (
         "%%ranks\nimport time, torch.distributed as dist\nkept = rank\n"
         "if rank: time.sleep(3000)\ndist.barrier()"
     )
     note = "Waiting for rank 1, still running (line 4: if rank: time.sleep(3000))"
     shown = notebook.run(cell, lambda text: note in text and notebook.manager.interrupt_kernel())
+    notebook.run("calls._PATIENCE_SECONDS = usual")
     assert shown.error.startswith("KeyboardInterrupt") and "queue.py" not in shown.error
     assert "Rank 0: waiting in barrier()" in shown.error and "line 5: dist.barrier()" in shown.error
     assert notebook.run("%%ranks\ndist.barrier()\nkept").text == "[rank 0] 0\n[rank 1] 1\n"

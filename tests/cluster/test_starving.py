@@ -52,28 +52,37 @@ def test_a_sleeping_thread_is_read_and_the_reader_is_left_out():
         done.set()
 
 
-@linux_only
-@pytest.mark.slow
-def test_a_backward_pass_that_is_starved_is_left_alone():
-    def starve_rank_0():
-        # Rank 0 gets about 1.5% of a core, as it would beside dozens of other ranks.
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-        x = torch.ones(400, 400)
-        started = time.thread_time()
-        x @ x
-        products = round(0.1 / (time.thread_time() - started)) + 1
-        h = model(torch.ones(1)).expand(400, 400)
-        for _ in range(products if dist.get_rank() == 0 else 1):
-            h = x @ h / 400
-        if dist.get_rank() == 1:
-            return h.sum().backward()
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        if (hog := os.fork()) == 0:  # it ends with its rank, whatever happens
-            while True:
-                pass
-        os.nice(19)  # on Linux this is for one thread, so the rank still answers the driver
-        h.sum().backward()
-        os.kill(hog, 9)
+class LeftAlone(Exception):
+    """The driver has judged the starved rank several times, and has let it go on."""
 
-    with Cluster(2, "cpu") as cluster:
+
+@linux_only
+def test_a_backward_pass_that_is_starved_is_left_alone(eager, monkeypatch):
+    def starve_rank_0():
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        x, h = torch.ones(400, 400), model(torch.ones(1)).expand(400, 400)
+        started = time.thread_time()
+        while dist.get_rank() == 0 and time.thread_time() < started + 0.3:
+            h = x @ h / 400
+        if dist.get_rank() == 0:  # it gets about 1.5% of a core, as beside dozens of other ranks
+            os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+            if os.fork() == 0:  # this process ends with its rank
+                while True:
+                    pass
+            os.nice(19)  # on Linux this is for one thread, so the rank still answers the driver
+        h.sum().backward()
+
+    has_work, hard_cases = hang_detector._has_work, []
+
+    def count_the_hard_cases(looks, seconds):
+        """Those are where all ranks seem to wait, and rank 0 uses as little time as an idle one."""
+        if len(hard_cases) == 3:
+            raise LeftAlone
+        if looks[-1][0].cpu_seconds - looks[0][0].cpu_seconds < scheduler.IDLE_SHARE * seconds:
+            hard_cases.append(looks)
+        return has_work(looks, seconds)
+
+    monkeypatch.setattr(hang_detector, "_has_work", count_the_hard_cases)
+    # A backward pass that simply ended would prove nothing, since it may never have been judged.
+    with Cluster(2, "cpu") as cluster, pytest.raises(LeftAlone):
         cluster.run(starve_rank_0)

@@ -19,11 +19,12 @@ from course_lib.cluster import Cluster, ClusterError, DeadlockError, MismatchErr
 from course_lib.cluster.watch import board
 from course_lib.collectives import real
 from course_lib.zero import Zero
-from tests.cluster.jobs import assert_works, frees_blocked_ranks
+from tests.cluster.jobs import SLOW, assert_works, frees_blocked_ranks
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
-
-SLOW = 2  # seconds: longer than it takes to report a deadlock
+pytestmark = [
+    pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals"),
+    pytest.mark.usefixtures("eager"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -300,7 +301,7 @@ def test_the_timeline_shows_who_waited_for_whom(cluster, how):
     def job(r, x):
         model = DistributedDataParallel(torch.nn.Linear(4, 4))
         if r == 2:
-            time.sleep(1)
+            time.sleep(SLOW)
         calls = {"torch": dist.all_reduce, "ours": real.all_reduce}
         calls.get(how, lambda x: model(x).sum().backward())(x)
 
