@@ -27,7 +27,7 @@ from tests.zero.test_step import ADAM, by_step, problem, train_on_a_rank
 from tests.zero.test_step import train_simulated as simulate_steps
 
 pytestmark = pytest.mark.cuda
-both_flavours = pytest.mark.parametrize("collectives", ["ordered", "native"])
+both_algorithms = pytest.mark.parametrize("collectives", ["ordered", "native"])
 
 
 @pytest.fixture(scope="module", params=["nccl", "gloo"], ids=["over_nccl", "over_gloo"])
@@ -73,7 +73,7 @@ def test_ranks_spread_over_the_gpus_and_results_arrive_on_the_cpu(cluster):
         assert isinstance(model.weight, torch.nn.Parameter) and model.weight.is_cpu
 
 
-@both_flavours
+@both_algorithms
 @pytest.mark.parametrize("shape", SHAPES)
 def test_collectives(cluster, shape, collectives):
     def make(rank):
@@ -83,7 +83,7 @@ def test_collectives(cluster, shape, collectives):
     assert_twins_agree(by_rank, make, identical=collectives == "ordered")
 
 
-@both_flavours
+@both_algorithms
 def test_zero2_step(cluster, collectives):
     task = problem(cluster.world_size, torch.float64)
     results = cluster.run(train_on_a_rank, *task, ADAM, collectives, "cuda")
@@ -98,7 +98,7 @@ def test_only_nccl_refuses_a_cpu_tensor(cluster):
         assert cluster.run(real.all_reduce, torch.ones(1))[0].item() == cluster.world_size
 
 
-@both_flavours
+@both_algorithms
 @pytest.mark.parametrize("name", KINDS)
 def test_optimizers(cluster, name, collectives):
     names = scenarios.SCENARIOS if collectives == "native" else ("clipping", "buffers")

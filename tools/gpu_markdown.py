@@ -18,7 +18,7 @@ def markdown(
     facts: Mapping[str, str],
     results: Mapping[str, Result | None],
     rehearsal: bool,
-    problem: str | None = None,
+    problem: str | None,
 ) -> str:
     """`results` has every piece, with None for one that has not been run."""
     title = "Rehearsal of the GPU report, on the CPU" if rehearsal else "GPU report"

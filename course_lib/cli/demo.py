@@ -123,12 +123,12 @@ def _prints_notes(args: argparse.Namespace) -> bool:
 def _in_full(args: argparse.Namespace, device: str, launch: Launch) -> int:
     """Small jobs, of which every step is simulated too."""
     names = [args.name] if args.name else list(demos())
-    flavours = [args.collectives] if args.collectives else get_args(Algorithm)
-    jobs = [(name, flavour) for name in names for flavour in flavours]
+    algorithms = [args.collectives] if args.collectives else get_args(Algorithm)
+    jobs = [(name, algorithm) for name in names for algorithm in algorithms]
     steps, watched = range(1, args.steps + 1), sys.stderr.isatty()
     if _prints_notes(args):  # on other ranks, which have no GPU yet, simulating would use GPU 0
         one_run = bytes_kept(names, _world_size(args.nproc, device), args.steps)
-        _note_memory(one_run * (1 + len(flavours)))
+        _note_memory(one_run * (1 + len(algorithms)))
     backend, by_rank = launch(partial(_run_jobs, jobs, steps, watched))
     if not by_rank:
         return 0
@@ -139,8 +139,8 @@ def _in_full(args: argparse.Namespace, device: str, launch: Launch) -> int:
             for name in names
         }
     outcomes = [
-        judge(name, flavour, device, simulations[name], real, demos()[name].tolerance)
-        for (name, flavour), real in zip(jobs, zip(*by_rank, strict=True), strict=True)
+        judge(name, algorithm, device, simulations[name], real, demos()[name].tolerance)
+        for (name, algorithm), real in zip(jobs, zip(*by_rank, strict=True), strict=True)
     ]
     from course_lib.views import demo  # loads matplotlib, which the ranks have no use for
 
@@ -164,8 +164,8 @@ def _run_jobs(jobs: Sequence[tuple[str, Algorithm]], steps: range, watched: bool
     show = watched and dist.get_rank() == 0
     with warnings.catch_warnings(action="ignore", category=KeptStatesWarning):
         return [
-            demos()[name].real(progress(steps, f"{name}, {flavour}", show), flavour)
-            for name, flavour in jobs
+            demos()[name].real(progress(steps, f"{name}, {algorithm}", show), algorithm)
+            for name, algorithm in jobs
         ]
 
 

@@ -3,11 +3,11 @@
 import argparse
 import os
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
 from course_lib.cli import lessons
-from course_lib.cli.handover import run_module
 
 __all__: list[str] = []
 
@@ -35,12 +35,21 @@ def run(args: argparse.Namespace) -> int:
     if args.no_open:
         return 0
     _give_terminals_this_python()
-    return run_module(
+    return _run_module(
         "jupyterlab",
         f"--ServerApp.root_dir={folder}",
         f"--LabApp.default_url=/lab/tree/{first.name}",
         *args.jupyter,
     )
+
+
+def _run_module(*arguments: str) -> int:
+    """Become `python -m ARGUMENTS`, so that signals reach it and no go-between can be orphaned."""
+    command = [sys.executable, "-m", *arguments]
+    sys.stdout.flush()
+    if sys.platform == "win32":  # where exec would return to the shell at once
+        return subprocess.call(command)
+    os.execv(sys.executable, command)
 
 
 def _give_terminals_this_python() -> None:

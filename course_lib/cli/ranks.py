@@ -20,7 +20,7 @@ _GRACE_SECONDS = 3.0
 
 
 def on_ranks(
-    work: Callable[[], T], device: str, world_size: int, link: Link | None = None
+    work: Callable[[], T], device: str, world_size: int, link: Link | None
 ) -> tuple[str, list[T]]:
     """The backend, and the results by rank. Under torchrun, only rank 0 gets any results.
 

@@ -140,7 +140,7 @@ def _as_event(part: Interval) -> dict[str, object]:
     return {"ph": "X", "name": name, "ts": start, "dur": end - start, "args": args}
 
 
-def assemble(logs: Sequence[Log], link: Link | None = None) -> Timeline:
+def assemble(logs: Sequence[Log], link: Link | None) -> Timeline:
     zero = min(log.start for log in logs)
     lanes = []
     for log in logs:

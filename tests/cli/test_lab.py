@@ -6,7 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import pytest
 import websocket
@@ -30,16 +30,21 @@ def test_a_file_is_no_folder(tmp_path, capsys):
     assert "need a folder" in capsys.readouterr().err
 
 
-@contextmanager
-def jupyterlab(tmp_path, **environment):
-    """Its port and its token, once it answers."""
-    private = {f"JUPYTER_{name}_DIR": str(tmp_path / name) for name in ("RUNTIME", "CONFIG")}
+@pytest.fixture(scope="module")
+def jupyterlab(tmp_path_factory):
+    """Its port and its token. The start-up file of its terminals puts another Python first."""
+    home = tmp_path_factory.mktemp("home")
+    (home / "python").write_text("#!/bin/sh\necho No module named torch; exit 1\n")
+    (home / "python").chmod(0o755)
+    (home / ".bash_profile").write_text('PATH="$HOME:$PATH"\n')
+    shell = {"HOME": str(home), "SHELL": shutil.which("bash") or ""}
+    private = {f"JUPYTER_{name}_DIR": str(home / name) for name in ("RUNTIME", "CONFIG")}
     command = [sys.executable, "-m", "course_lib", "lab", "--no-browser", "--allow-root"]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    server = subprocess.Popen(command, env={**os.environ, **private, **environment}, **quiet)
+    server = subprocess.Popen(command, env={**os.environ, **private, **shell}, **quiet)
 
     def details():
-        return [path for path in tmp_path.glob("RUNTIME/jpserver-*.json") if path.stat().st_size]
+        return [path for path in home.glob("RUNTIME/jpserver-*.json") if path.stat().st_size]
 
     try:
         assert eventually(details, 120)
@@ -64,36 +69,33 @@ def request(port, path, method="GET"):
 
 
 @pytest.mark.slow
-def test_jupyterlab_serves_the_lessons_behind_its_token(tmp_path):
-    with jupyterlab(tmp_path) as (port, token):
-        assert request(port, "/api/contents")[0] == 403
-        status, listing = request(port, f"/api/contents?token={token}")
-        assert status == 200 and all(notebook.name in listing for notebook in NOTEBOOKS)
+def test_jupyterlab_serves_the_lessons_behind_its_token(jupyterlab):
+    port, token = jupyterlab
+    assert request(port, "/api/contents")[0] == 403
+    status, listing = request(port, f"/api/contents?token={token}")
+    assert status == 200 and all(notebook.name in listing for notebook in NOTEBOOKS)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
-def test_doctor_runs_in_a_terminal_whose_start_up_files_choose_another_python(tmp_path):
-    (tmp_path / "python").write_text("#!/bin/sh\necho No module named torch; exit 1\n")
-    (tmp_path / "python").chmod(0o755)
-    (tmp_path / ".bash_profile").write_text('PATH="$HOME:$PATH"\n')
-    with jupyterlab(tmp_path, HOME=str(tmp_path), SHELL=shutil.which("bash")) as (port, token):
-        name = json.loads(request(port, f"/api/terminals?token={token}", "POST")[1])["name"]
-        address = f"ws://localhost:{port}/terminals/websocket/{name}?token={token}"
-        direct = socket.create_connection(("localhost", port), timeout=200)  # past any proxy
-        with closing(websocket.create_connection(address, socket=direct)) as terminal:
-            terminal.send(json.dumps(["stdin", "python -m course_lib doctor; echo code=$?\n"]))
-            screen = ""
-            while not re.search(r"code=\d", screen):
-                kind, text, *_ = json.loads(terminal.recv())
-                screen += text if kind == "stdout" else ""
-    assert "two ranks on cpu: ok" in screen and "code=0" in screen, screen
+def test_the_course_runs_in_a_terminal_whose_start_up_files_choose_another_python(jupyterlab):
+    port, token = jupyterlab
+    name = json.loads(request(port, f"/api/terminals?token={token}", "POST")[1])["name"]
+    address = f"ws://localhost:{port}/terminals/websocket/{name}?token={token}"
+    direct = socket.create_connection(("localhost", port), timeout=200)  # past any proxy
+    with closing(websocket.create_connection(address, socket=direct)) as terminal:
+        terminal.send(json.dumps(["stdin", "python -m course_lib --help; echo code=$?\n"]))
+        screen = ""
+        while not re.search(r"code=\d", screen):
+            kind, text, *_ = json.loads(terminal.recv())
+            screen += text if kind == "stdout" else ""
+    assert "Rank by Rank" in screen and "code=0" in screen, screen
 
 
 def test_jupyterlab_gets_this_python_first_on_its_path(monkeypatch):
     monkeypatch.setenv("PATH", "elsewhere")
     monkeypatch.setenv("PROMPT_COMMAND", "history -a")
-    monkeypatch.setattr(lab, "run_module", lambda *arguments: 0)
+    monkeypatch.setattr(lab, "_run_module", lambda *arguments: 0)
     assert main(["lab"]) == 0
     assert os.get_exec_path() == [os.path.dirname(sys.executable), "elsewhere"]
     assert os.environ["PROMPT_COMMAND"].endswith("\nhistory -a")

@@ -48,12 +48,12 @@ class Board:
 
     def claim(self, key: int, value: int) -> bool:
         """Say that call `key` is `value` here. Return False if a rank has said otherwise."""
-        row, mark = key % _SLOTS * self._width, key & _KEY
-        mine = mark | value & _VALUE
+        row, key_bits = key % _SLOTS * self._width, key & _KEY
+        mine = key_bits | value & _VALUE
         with self._fence:  # releasing a lock keeps the processor from reading before it writes
             self._words[row + self._rank] = mine
         for word in self._words[row : row + self._width]:
-            if word != mine and word & _KEY == mark:
+            if word != mine and word & _KEY == key_bits:
                 return False
         return True
 

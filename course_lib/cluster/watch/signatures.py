@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
+from course_lib.memory import tensors_in
+
 __all__: list[str] = []
 
 Members = Sequence[int]  # a group's ranks, as numbers in the whole cluster
@@ -75,7 +77,7 @@ def of_course(name: str, members: Members, tensor: Tensor, option: str, value: A
 
 def _collective(name: str, place: int, role: str, members: Members, *args: Any) -> Signature:
     """`args[place]` is the tensor, or list of them, that every rank has. Options come last."""
-    tensors = _tensors(args[place])
+    tensors = list(tensors_in(args[place]))
     options = args[-1]
     root = (role, members[getattr(options, "rootRank", options)]) if role else None
     op = getattr(options, "reduceOp", options)
@@ -104,10 +106,6 @@ def _all_to_all(members: Members, out: list[Tensor], given: list[Tensor], *_: An
 @lru_cache(maxsize=16)
 def _op_name(op: Any) -> str:
     return op.name  # a slow search, in pybind11
-
-
-def _tensors(nested: Any) -> list[Tensor]:
-    return [nested] if isinstance(nested, Tensor) else [t for x in nested for t in _tensors(x)]
 
 
 def _squeezed(tensor: Tensor) -> Shape:
