@@ -50,7 +50,7 @@ def list_pieces(device: str, ranks: int, folder: Path) -> list[Piece]:
         return Piece(name, ["-m", "pytest", *style, *options], needs_nccl)
 
     def tests(name: str, keywords: str, needs_nccl: bool = True) -> Piece:
-        return pytest(name, "-m", "cuda", "-k", keywords, "tests", needs_nccl=needs_nccl)
+        return pytest(name, "-k", keywords, "tests/test_cuda.py", needs_nccl=needs_nccl)
 
     def lessons(paths: Sequence[Path]) -> Piece:
         name = "-".join(["lessons", *(path.name[:2] for path in paths)])

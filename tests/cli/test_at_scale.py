@@ -1,14 +1,13 @@
 import os
 import re
 import shutil
-import signal
 import socket
 import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
-import psutil
 import pytest
 import torch
 
@@ -19,11 +18,11 @@ from course_lib.experiments.demos import long_run, saving
 from course_lib.experiments.training.methods import all_methods
 from course_lib.optimizers import load_whole, save
 from course_lib.zero import SimulatedZero
-from tests.docs.commands import torchrun_commands, with_options
-from tests.support import ROOT, all_end, eventually, python
+from tests.cli.test_encodings import RUSSIAN
+from tests.docs.commands import LOOPBACK, torchrun_commands, with_options
+from tests.support import ROOT, python
 
 RELEASED = ROOT / "tests" / "data" / "demo_checkpoints"
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 WORDS = "".join(f"{n} squared is {n * n}.\n" for n in range(200))
 
 
@@ -31,6 +30,15 @@ WORDS = "".join(f"{n} squared is {n * n}.\n" for n in range(200))
 def job(tmp_path):
     (file := tmp_path / "my text.txt").write_text(WORDS)
     return partial(long_run.Job, size="tiny", text=load_text(file), every=3)
+
+
+def run_briefly(job, checked=False):
+    """On a rank: `long_run.run` with a short sample, and no simulation unless it is `checked`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(long_run, "sample_text", partial(long_run.sample_text, length=4))
+        if not checked:
+            patch.setattr(long_run, "_check", lambda job: SimpleNamespace(problem=None))
+        return long_run.run(job)
 
 
 def weights(output):
@@ -41,43 +49,25 @@ def weights(output):
     ("method", "precision"),
     [
         ("zero", "float32"),
-        *(pytest.param(m, "float32", marks=pytest.mark.slow) for m in all_methods() if m != "zero"),
         *(pytest.param(m, "bfloat16", marks=pytest.mark.slow) for m in all_methods()),
+        *(
+            pytest.param(method, "float32", marks=pytest.mark.exhaustive)
+            for method in all_methods()
+            if method != "zero"
+        ),
     ],
 )
 def test_a_run_that_stops_and_resumes_gives_the_same_bits(ranks, tmp_path, job, method, precision):
-    def run(**settings):
-        return ranks(2).run(long_run.run, job(method, precision=precision, **settings))[0]
+    def run(checked=False, **settings):
+        own = job(method, precision=precision, every=13, **settings)
+        return ranks(2).run(run_briefly, own, checked)[0]
 
-    straight = run(steps=13)
+    straight = run(steps=13, checked=True)
     assert straight.check.verdict == "identical"
     run(steps=11, folder=tmp_path)  # local SGD is in mid-round
     resumed = run(steps=13, folder=tmp_path)
     assert weights(resumed.summary) == weights(straight.summary)
     assert straight.losses.items() < resumed.losses.items()
-
-
-@pytest.mark.slow
-def test_a_run_that_is_killed_resumes_to_the_same_bits(ranks, tmp_path, job):
-    folder, text = tmp_path / "saved", tmp_path / "my text.txt"
-    args = ["-m", "course_lib", "demo", "zero", "--nproc=2", "--size=tiny", "--every=1"]
-    args += [f"--text={text}", f"--checkpoint={folder}", f"--plot={tmp_path / 'plot.png'}"]
-    victim = subprocess.Popen([sys.executable, *args, "--steps=100000"], stdout=subprocess.DEVNULL)
-    try:
-        assert eventually((folder / "zero" / "manifest.json").exists, 120)
-    finally:
-        family = [victim.pid, *(child.pid for child in psutil.Process(victim.pid).children(True))]
-        for pid in family:
-            os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
-        victim.wait()
-    assert all_end(family)
-    steps = load_whole(folder / "zero")["extra"]["step"] + 5
-    done = python(*args, f"--steps={steps}")
-    assert f"Resuming from step {steps - 5}" in done.stdout, done.stderr
-    straight = ranks(2).run(long_run.run, job("zero", steps=steps))[0]
-    assert weights(done.stdout) == weights(straight.summary)
-    assert [file.name for file in folder.iterdir() if file.suffix != ".lock"] == ["zero"]
-    assert len(list(folder.glob("zero/save-*"))) == 1
 
 
 def test_a_save_that_dies_halfway_leaves_the_old_checkpoint(tmp_path, monkeypatch):
@@ -104,7 +94,7 @@ def refusal(ranks, tmp_path, job):
     def refused(**settings):
         def attempt():
             with pytest.raises(ValueError) as error:
-                long_run.run(job("zero", steps=6, folder=tmp_path, **settings))
+                run_briefly(job("zero", steps=6, folder=tmp_path, **settings))
             return str(error.value)
 
         before, messages = files_in(tmp_path), ranks(2).run(attempt)
@@ -118,7 +108,7 @@ def test_a_released_checkpoint_resumes_and_others_are_left_alone(
     ranks, tmp_path, job, refusal, capsys
 ):
     def run(steps=6, **settings):
-        return ranks(2).run(long_run.run, job("zero", steps=steps, **settings))[0]
+        return ranks(2).run(run_briefly, job("zero", steps=steps, **settings))[0]
 
     def message(**settings):
         (same,) = set(refusal(**settings))
@@ -143,7 +133,7 @@ def test_a_released_checkpoint_resumes_and_others_are_left_alone(
 
 def test_a_released_folder_resumes_and_others_are_left_alone(ranks, tmp_path, job, refusal, capsys):
     def run(**settings):
-        return ranks(2).run(long_run.run, job("zero", steps=6, **settings))[0]
+        return ranks(2).run(run_briefly, job("zero", steps=6, **settings))[0]
 
     shutil.copytree(RELEASED / "zero.v2", folder := tmp_path / "zero")
     assert "whose size is tiny" in refusal(size="small")[1]
@@ -166,7 +156,7 @@ def test_a_released_folder_resumes_and_others_are_left_alone(ranks, tmp_path, jo
 def test_a_run_can_move_between_machines_that_share_a_folder_and_others(ranks, tmp_path, job):
     def run(job, is_shared):
         own = job.folder if is_shared or torch.distributed.get_rank() == 0 else job.folder / "none"
-        return long_run.run(replace(job, folder=own))
+        return run_briefly(replace(job, folder=own))
 
     job = partial(job, "zero3", precision="float16")
     for steps, is_shared in [(2, True), (4, False), (6, True), (8, True)]:
@@ -175,7 +165,7 @@ def test_a_run_can_move_between_machines_that_share_a_folder_and_others(ranks, t
             assert not (tmp_path / "zero3.pt").exists()
     assert torch.load(tmp_path / "zero3.pt")["step"] == 4
     assert load_whole(tmp_path / "zero3")["extra"]["scaler"]["_growth_tracker"] == 8
-    straight = ranks(2).run(long_run.run, job(steps=8, every=2))[0]
+    straight = ranks(2).run(run_briefly, job(steps=8, every=2))[0]
     assert weights(result.summary) == weights(straight.summary) and result.losses == straight.losses
 
 
@@ -189,7 +179,7 @@ def test_a_full_disk_is_named_on_every_rank_and_leaves_the_checkpoint(ranks, tmp
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
         try:
             with pytest.raises(ValueError) as error:
-                long_run.run(job)
+                run_briefly(job)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         return str(error.value)
@@ -206,7 +196,7 @@ def test_a_full_disk_is_named_on_every_rank_and_leaves_the_checkpoint(ranks, tmp
 def test_stage_3_and_recomputing_do_not_change_the_bits(ranks, job, precision):
     def run(method, **settings):
         own = job(method, size="small", steps=3, precision=precision, **settings)
-        result = ranks(2).run(long_run.run, own)[0]
+        result = ranks(2).run(run_briefly, own, checked=True)[0]
         assert result.check.verdict == "identical"
         return weights(result.summary)
 
@@ -216,17 +206,21 @@ def test_stage_3_and_recomputing_do_not_change_the_bits(ranks, job, precision):
 @pytest.mark.slow
 def test_16_bits_are_checked_in_float64_where_bits_cannot_be_demanded(ranks, job, capsys):
     own = job("zero3", steps=1, precision="bfloat16", collectives="native")
-    assert ranks(2).run(long_run.run, own)[0].check.problem is None
+    assert ranks(2).run(run_briefly, own, checked=True)[0].check.problem is None
     assert "steps in float64" in capsys.readouterr().out
 
 
 @pytest.mark.slow
-def test_torchrun_hands_on_the_precision_and_recomputing(tmp_path):
+def test_torchrun_hands_on_its_options_and_prints_any_text(tmp_path):
+    (text := tmp_path / "text.txt").write_text(RUSSIAN, encoding="utf-8")
     options = ["--size=tiny", "--steps=2", "--precision=bfloat16", "--recompute", "--torchrun"]
-    options += ["--nproc=2", "--device=cpu", f"--checkpoint={tmp_path}", f"--plot={tmp_path}/p.png"]
-    done = python("-m", "course_lib", "demo", "zero3", *options)
+    options += ["--nproc=1", "--device=cpu", f"--checkpoint={tmp_path}", f"--text={text}"]
+    plot = f"--plot={tmp_path / 'график.png'}"
+    done = python("-m", "course_lib", "demo", "zero3", *options, plot, PYTHONIOENCODING="ascii")
     assert done.returncode == 0, done.stderr
     assert "in bfloat16: identical" in done.stdout and "bfloat16, recomputed" in done.stdout
+    assert "zero3, step 2: held-out loss" in done.stdout and r"\u04" in done.stdout
+    assert (tmp_path / "график.png").exists()
     saved = load_whole(tmp_path / "zero3")
     assert {t.dtype for t in saved["model"].values()} == {torch.bfloat16}
     assert {t.dtype for t in saved["optimizer"]["master_weights"].values()} == {torch.float32}
@@ -234,7 +228,8 @@ def test_torchrun_hands_on_the_precision_and_recomputing(tmp_path):
 
 @pytest.mark.slow
 def test_a_model_too_large_to_simulate_is_checked_small(ranks, job, capsys):
-    result = ranks(2).run(long_run.run, job("data_parallel", size="medium", steps=1))[0]
+    own = job("data_parallel", size="medium", steps=1)
+    result = ranks(2).run(run_briefly, own, checked=True)[0]
     assert "too large to simulate" in capsys.readouterr().out and list(result.losses) == [1]
 
 
@@ -263,7 +258,7 @@ def test_two_torchrun_agents_that_share_no_folder(ranks, tmp_path, job):
         for each in agents:
             each.terminate()
     assert [each.returncode for each in agents] == [0, 0] and "world size 3" in output
-    expected = ranks(3).run(long_run.run, job("shampoo", steps=4))[0]
+    expected = ranks(3).run(run_briefly, job("shampoo", steps=4))[0]
     assert weights(output) == weights(expected.summary)
     saved = [path for path in tmp_path.glob("*/c/*") if path.suffix != ".lock"]
     assert [path.parent.parent.name for path in saved] == ["node 0"]

@@ -1,49 +1,53 @@
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 
 from course_lib.cli import demo as demo_command
 from course_lib.cli import main
-from tests.support import broken_library, python
+from course_lib.experiments.demos.judging import demos
+from tests.support import broken_library, python, slow
 
 
-def demo(tmp_path, *args, **options):
-    plot = tmp_path / "new folder" / "demo.png"
-    done = python("-m", "course_lib", "demo", "--steps=5", f"--plot={plot}", *args, **options)
-    return done, plot
+@pytest.fixture
+def demo(tmp_path, capsys):
+    """Run five steps of a demo on a Cluster. Returns the exit code, and the lines printed."""
+
+    def run(*arguments):
+        plot = tmp_path / "new folder" / "demo.png"
+        code = main(["demo", "--steps=5", f"--plot={plot}", *arguments])
+        assert plot.read_bytes().startswith(b"\x89PNG")
+        return code, [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+
+    return run
 
 
-@pytest.mark.parametrize(
-    "launcher",
-    [[], pytest.param(["--torchrun"], marks=pytest.mark.slow)],
-    ids=["cluster", "torchrun"],
-)
-def test_it_prints_a_table_and_saves_a_plot(tmp_path, launcher):
-    done, plot = demo(tmp_path, "zero2", "--nproc=3", *launcher)
-    assert done.returncode == 0, done.stderr
-    rows = [" ".join(line.split()) for line in done.stdout.splitlines()]
-    rows = rows[rows.index("world size 3, cpu, gloo, 5 steps") :]  # an older gloo says hello first
-    assert rows[3].startswith("zero2 ordered identical")
-    assert rows[4].startswith("zero2 native within tolerance")
-    assert plot.read_bytes().startswith(b"\x89PNG")
+# At five steps, one of streaming's fragments is still on its way when the demo ends.
+@pytest.mark.parametrize("name", ["zero2", *slow("zero3", "streaming")])
+def test_it_prints_a_table_and_saves_a_plot(demo, name):
+    code, lines = demo(name, "--nproc=3")
+    assert code == 0 and lines[0] == "world size 3, cpu, gloo, 5 steps"
+    assert lines[3].startswith(f"{name} ordered identical")
+    assert lines[4].startswith((f"{name} native within tolerance", "streaming native identical"))
+
+
+def test_a_mismatch_fails_the_run(demo, monkeypatch):
+    zero2 = demos()["zero2"]
+    late = replace(zero2, simulated=lambda steps, N: zero2.simulated(range(2, 7), N))
+    monkeypatch.setattr(demo_command, "demos", lambda: {"zero2": late})
+    code, lines = demo("zero2", "--nproc=2")
+    assert code == 1 and sum("MISMATCH" in line for line in lines) == 2
 
 
 @pytest.mark.slow
-def test_stage_3_matches_its_simulation(tmp_path):
-    done, _ = demo(tmp_path, "zero3", "--nproc=3")
-    assert done.returncode == 0, done.stderr
-    output = " ".join(done.stdout.split())
-    assert "zero3 ordered identical" in output and "zero3 native within tolerance" in output
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("launcher", [[], ["--torchrun"]], ids=["cluster", "torchrun"])
-def test_a_mismatch_fails_the_run(tmp_path, launcher):
+def test_under_torchrun_a_broken_library_is_a_mismatch(tmp_path):
     broken_library(tmp_path, "zero/plain.py", "g_shard / N", "g_shard")
-    done, _ = demo(tmp_path, "zero2", "--nproc=2", *launcher, cwd=tmp_path)
-    assert done.returncode == 1
+    options = ["--torchrun", "--nproc=2", "--steps=5", "--plot=demo.png"]
+    done = python("-m", "course_lib", "demo", "zero2", *options, cwd=tmp_path)
+    assert done.returncode == 1 and "world size 2, cpu, gloo, 5 steps" in done.stdout
     assert done.stdout.count("MISMATCH") == 2 and "step 0 › rank 0" in done.stdout
+    assert (tmp_path / "demo.png").exists()
 
 
 def test_without_a_gpu_it_points_to_run_cpu(monkeypatch, capsys):
@@ -103,10 +107,10 @@ def test_bad_arguments(argument, message, capsys):
 
 
 @pytest.mark.slow
-def test_a_demo_on_an_emulated_link_matches_and_says_so(tmp_path):
-    done, _ = demo(tmp_path, "zero", "--nproc=2", "--link=250,1")
-    assert done.returncode == 0, done.stderr
-    assert "gloo, emulated link of 250 Mb/s and 1 ms" in done.stdout and "identical" in done.stdout
+def test_a_demo_on_an_emulated_link_matches_and_says_so(demo):
+    code, lines = demo("zero", "--nproc=2", "--link=250,1")
+    assert code == 0 and "gloo, emulated link of 250 Mb/s and 1 ms" in lines[0]
+    assert lines[3].startswith("zero ordered identical")
 
 
 def test_a_link_that_cannot_be_used(capsys):
@@ -116,9 +120,3 @@ def test_a_link_that_cannot_be_used(capsys):
         with pytest.raises(SystemExit):
             main(["demo", f"--link={text}"])
         assert "is not a link. Give Mb/s" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_a_demo_may_end_while_a_fragment_travels(tmp_path):
-    done, _ = demo(tmp_path, "streaming", "--nproc=3", "--steps=5")
-    assert done.returncode == 0, done.stdout + done.stderr

@@ -7,21 +7,23 @@ import sys
 import pytest
 
 from course_lib.cli import main
-from course_lib.cli.grade import write_csv
-from tests.support import python
+from course_lib.grading.spreadsheet import write_csv
 
 RUSSIAN = "Съешь же ещё этих мягких французских булок, да выпей чаю.\n" * 50
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("encoding", "launcher"), [("cp1252", []), ("ascii", ["--torchrun"])])
-def test_a_demo_on_a_russian_text(tmp_path, encoding, launcher):
+def print_in(encoding, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding, write_through=True))
+
+
+def test_a_demo_on_a_russian_text(tmp_path, monkeypatch):
+    """test_at_scale.py does the same under torchrun, whose ranks print for themselves."""
     (text := tmp_path / "text.txt").write_text(RUSSIAN, encoding="utf-8")
-    options = ["--size=tiny", "--steps=1", "--nproc=1", f"--text={text}", *launcher]
-    plot = f"--plot={tmp_path / 'график.png'}"
-    done = python("-m", "course_lib", "demo", "zero", *options, plot, PYTHONIOENCODING=encoding)
-    assert done.returncode == 0, done.stderr
-    assert "zero, step 1: held-out loss" in done.stdout and r"\u04" in done.stdout
+    options = ["--size=tiny", "--steps=1", "--nproc=1", f"--text={text}"]
+    print_in("cp1252", monkeypatch)
+    assert main(["demo", "zero", *options, f"--plot={tmp_path / 'график.png'}"]) == 0
+    printed = sys.stdout.buffer.getvalue()
+    assert b"zero, step 1: held-out loss" in printed and rb"\u04" in printed
     assert (tmp_path / "график.png").exists()
 
 
@@ -32,7 +34,7 @@ def test_a_demo_on_a_russian_text(tmp_path, encoding, launcher):
 )
 def test_a_folder_with_a_russian_name(tmp_path, monkeypatch, encoding, command, summary):
     (folder := tmp_path / "Иван").mkdir()
-    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding, write_through=True))
+    print_in(encoding, monkeypatch)
     assert main([*command, str(folder)]) == 0
     assert summary in sys.stdout.buffer.getvalue()
 

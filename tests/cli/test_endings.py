@@ -9,29 +9,27 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from course_lib.cli import demo, main
+from course_lib.cli import demo, main, torchrun
+from course_lib.cluster import ClusterError
 from course_lib.experiments import load_text
 from course_lib.experiments.demos import long_run, saving
-from tests.support import all_end, broken_library, eventually, python
+from course_lib.optimizers import load_whole
+from tests.cli.test_at_scale import run_briefly, weights
+from tests.support import all_end, eventually, python
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
 
-@pytest.fixture(autouse=True)
-def own_environment(monkeypatch):
-    """A demo on the CPU hides the GPUs from its own process, which here is pytest's."""
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-
-
-def arguments(tmp_path, steps=2, method="zero"):
-    options = ["--device=cpu", "--nproc=2", "--size=tiny", "--every=1", f"--steps={steps}"]
+def arguments(tmp_path, steps=2, method="zero", ranks=2):
+    options = ["--device=cpu", f"--nproc={ranks}", "--size=tiny", "--every=1", f"--steps={steps}"]
     return ["demo", method, *options, f"--checkpoint={tmp_path}", f"--plot={tmp_path / 'p.png'}"]
 
 
 @contextmanager
-def training_under_torchrun(tmp_path):
+def training_under_torchrun(tmp_path, ranks=2):
     """A demo that has saved once and goes on training, and its ranks."""
-    command = [sys.executable, "-m", "course_lib", *arguments(tmp_path, 10**6), "--torchrun"]
+    endless = arguments(tmp_path, 10**6, ranks=ranks)
+    command = [sys.executable, "-m", "course_lib", *endless, "--torchrun"]
     process = subprocess.Popen(
         command,
         env=os.environ | {"TMPDIR": str(tmp_path)},
@@ -55,15 +53,21 @@ def training_under_torchrun(tmp_path):
 
 @pytest.mark.slow
 @posix_only
-def test_a_demo_keeps_others_from_its_checkpoint_until_it_is_killed(tmp_path, capsys):
-    with training_under_torchrun(tmp_path) as (process, ranks):
+def test_a_demo_keeps_its_checkpoint_until_it_is_killed_and_then_resumes(ranks, tmp_path, capsys):
+    with training_under_torchrun(tmp_path) as (process, pids):
         assert main(arguments(tmp_path)) == 2
         assert f"error: Another demo is using {tmp_path / 'zero'}," in capsys.readouterr().err
         assert main(arguments(tmp_path, method="adacons")) == 0  # it has a folder of its own
         process.kill()
-        assert all_end(ranks)
-    assert main(arguments(tmp_path, steps=1)) == 0
-    assert "Resuming from step" in capsys.readouterr().out
+        assert all_end(pids)
+    saved = load_whole(tmp_path / "zero")["extra"]["step"]
+    capsys.readouterr()
+    assert main(arguments(tmp_path, steps=saved + 3)) == 0
+    output = capsys.readouterr().out
+    straight = ranks(2).run(run_briefly, long_run.Job("zero", "tiny", saved + 3, load_text()))[0]
+    assert f"Resuming from step {saved}." in output and weights(output) == weights(straight.summary)
+    assert sorted(path.name for path in tmp_path.glob("*zero*")) == ["zero", "zero.lock"]
+    assert len(list(tmp_path.glob("zero/save-*"))) == 1
 
 
 def test_checkpoints_stay_locked_from_the_first_method_to_the_last(ranks, tmp_path):
@@ -107,7 +111,7 @@ def test_ranks_end_if_torchrun_is_killed_while_they_start(tmp_path):
 @pytest.mark.slow
 @posix_only
 def test_ctrl_c_under_torchrun_is_silent(tmp_path):
-    with training_under_torchrun(tmp_path) as (process, ranks):
+    with training_under_torchrun(tmp_path, ranks=1) as (process, ranks):
         process.send_signal(signal.SIGINT)
         assert process.communicate(timeout=100)[1] == ""
         assert process.returncode == 130 and all_end(ranks)
@@ -126,33 +130,29 @@ def test_a_rank_that_is_killed_under_torchrun_is_named(tmp_path):
         assert process.returncode == 2 and all_end(ranks)
 
 
-def damage(folder):
-    (folder / "zero.pt").write_bytes(b"not a checkpoint")
-
-
-def block_the_save(folder):
-    (folder / "zero" / "manifest.lock").mkdir(parents=True, exist_ok=True)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("spoil", "message"), [(damage, "cannot be read"), (block_the_save, "Could not write")]
-)
-def test_torchrun_fails_with_the_line_and_the_code_of_a_cluster(tmp_path, capsys, spoil, message):
-    spoil(tmp_path)
+def test_a_damaged_checkpoint_is_refused_in_one_line(tmp_path, capsys):
+    (tmp_path / "zero.pt").write_bytes(b"not a checkpoint")
     assert main(arguments(tmp_path)) == 2
     (line,) = capsys.readouterr().err.splitlines()
-    spoil(tmp_path)
-    done = python("-m", "course_lib", *arguments(tmp_path), "--torchrun")
-    assert (done.returncode, done.stderr) == (2, f"{line}\n") and message in line
+    assert "cannot be read" in line
 
 
 @pytest.mark.slow
-def test_a_rank_that_exits_with_1_is_no_mismatch(tmp_path):
-    right = "    outcome = _check(job)"
-    broken_library(tmp_path, "experiments/demos/long_run.py", right, "    import os; os._exit(1)")
-    done = python("-m", "course_lib", *arguments(tmp_path), "--torchrun", cwd=tmp_path)
-    assert done.returncode == 2 and "exited with code 1" in done.stderr
+def test_torchrun_fails_with_the_line_and_the_code_of_a_cluster(tmp_path, capsys):
+    def block_the_save():
+        (tmp_path / "zero" / "manifest.lock").mkdir(parents=True, exist_ok=True)
+
+    block_the_save()
+    assert main(arguments(tmp_path)) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    block_the_save()
+    done = python("-m", "course_lib", *arguments(tmp_path), "--torchrun")
+    assert (done.returncode, done.stderr) == (2, f"{line}\n") and "Could not write" in line
+
+
+def test_a_rank_that_exits_with_1_is_no_mismatch():
+    with pytest.raises(ClusterError, match="Rank 1 exited with code 1"):
+        torchrun._exit_code({1: 1, 0: -signal.SIGTERM})
 
 
 def test_a_bug_is_no_mismatch(monkeypatch, capsys):

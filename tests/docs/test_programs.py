@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 import torch
+from torch import nn
 
 from course_lib import compare
 from course_lib.optimizers import load_whole
@@ -13,21 +14,52 @@ from tests.docs.commands import run_on_one_machine, shell_blocks, torchrun_comma
 from tests.support import ROOT
 
 
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
+
+
+def test_the_readmes_program_prints_what_it_says(capsys):
+    (program,) = python_blocks("README.md")
+    exec(program, {})
+    assert f"# {capsys.readouterr().out}" == program.splitlines(keepends=True)[-1]
+
+
 @pytest.mark.slow
-def test_the_training_script_resumes_on_another_number_of_ranks(tmp_path):
-    page = (ROOT / "docs" / "training.md").read_text(encoding="utf-8")
-    (tmp_path / "train.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
+def test_the_race_on_the_librarys_page_runs():
+    (program,) = (block for block in python_blocks("docs/library.md") if "Race(" in block)
+    assert "steps=100" in program
+    exec(program.replace("steps=100", "steps=4"), names := {})
+    assert [curve[-1].step for curve in names["race"].curves.values()] == [4, 4]
+
+
+@pytest.mark.slow
+def test_the_training_script_resumes_on_another_number_of_ranks_as_one_process_would(tmp_path):
+    (tmp_path / "train.py").write_text(python_blocks("docs/training.md")[0])
     first, second = torchrun_commands("training.md", "train.py")
 
-    def train(command, steps):
-        """Only the number of steps is not the page's: over hundreds, rounding would build up."""
+    def train(command, ranks, steps):
+        """With fewer steps than the page's, since over hundreds rounding would build up."""
+        command = with_options(command, {"--nproc-per-node": ranks})
         run_on_one_machine(tmp_path, *command[:-1], steps)
         return load_whole(tmp_path / "checkpoint")
 
-    assert train(first, 5)["optimizer"]["state"][0]["step"] == 5
-    resumed = train(second, 10)
-    shutil.rmtree(tmp_path / "checkpoint")
-    compare(train(with_options(first, {"--nproc-per-node": 1}), 10), resumed).check()
+    assert train(first, ranks=1, steps=5)["optimizer"]["state"][0]["step"] == 5
+    resumed = train(second, ranks=2, steps=10)
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 256), nn.GELU(), nn.Linear(256, 1))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.99)
+    for step in range(1, 11):
+        x = torch.randn(96, 16, generator=torch.Generator().manual_seed(step))
+        (model(x) - x.sin().sum(dim=1, keepdim=True)).square().mean().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+    compare(model.state_dict(), resumed["model"]).check()
+    compare(optimizer.state_dict()["state"], resumed["optimizer"]["state"]).check()
+    assert resumed["extra"] == {"scheduler": scheduler.state_dict()}
 
 
 @pytest.mark.slow
@@ -49,8 +81,7 @@ def test_the_hugging_face_recipe_trains_as_one_process_does(tmp_path):
     tokens = torch.randint(20, (200,))
     (tmp_path / "book.txt").write_text(" ".join(words[n] for n in tokens))
 
-    page = (ROOT / "docs" / "training.md").read_text(encoding="utf-8")
-    (tmp_path / "finetune.py").write_text(re.findall(r"```python\n(.*?)```", page, re.S)[1])
+    (tmp_path / "finetune.py").write_text(python_blocks("docs/training.md")[1])
     (command,) = torchrun_commands("training.md", "finetune.py")
     run_on_one_machine(tmp_path, *command[:-3], "tiny", "book.txt", 3)
 
@@ -75,8 +106,9 @@ def test_the_hugging_face_recipe_trains_as_one_process_does(tmp_path):
 @pytest.mark.slow
 def test_the_demo_runs_under_the_documented_torchrun(tmp_path):
     (command,) = torchrun_commands("demos.md", "--standalone")
+    command = with_options(command, {"--nproc-per-node": 2})
     output = run_on_one_machine(tmp_path, *command, "zero2", "--steps=2")
-    assert "world size 4, cpu, gloo" in output and "identical" in output
+    assert "world size 2, cpu, gloo" in output and "identical" in output
 
 
 @pytest.mark.parametrize("page", ["demos.md", "training.md"])

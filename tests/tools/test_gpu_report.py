@@ -92,7 +92,7 @@ with open({str(tmp_path / "pids")!r}, "w") as file:
     print(child.pid, __import__("os").getpid(), file=file)
 child.wait()
 """
-    code, text = report({"stuck": [stubborn], "next": [NCCL_LOG.format(2)]}, "--limit=3")
+    code, text = report({"stuck": [stubborn], "next": [NCCL_LOG.format(2)]}, "--limit=2")
     assert code == 1 and "| stuck | **timed out**" in text and "| next | passed" in text
     assert all_end([int(pid) for pid in (tmp_path / "pids").read_text().split()])
 
