@@ -9,7 +9,7 @@ from course_lib.cli.lessons import copy_lessons, exercises_in
 from course_lib.grading import editions
 from course_lib.grading.notebooks import Lesson, Notebook, lessons_in
 from tests.grading.support import grade, notebook, work, write
-from tests.support import NOTEBOOKS, ROOT
+from tests.support import NOTEBOOKS
 
 pytestmark = pytest.mark.usefixtures("no_kernels")
 
@@ -28,14 +28,21 @@ def test_each_lesson_is_known_untouched_and_unwritten_in_the_student_edition(les
         assert lesson.is_untouched(copy) and lesson.written_in(copy) == {}
 
 
-def test_the_released_lessons_are_known_and_untouched(lessons):
-    by_name = {lesson.task.file.removesuffix(".ipynb"): lesson for lesson in lessons[1:]}
-    released = [json.loads(f.read_bytes()) for f in (ROOT / "tests/released/lessons").iterdir()]
-    copies = [(by_name[n], one) for old in released for n, one in old.items() if n in by_name]
-    assert len(copies) > 10
-    for lesson, old in copies:
-        copy = Notebook(tuple(("code", source) for source in old["cells"]))
-        assert lessons_in(copy, lessons) == [lesson] and lesson.is_untouched(copy)
+def test_the_stored_editions_know_a_cell_that_a_released_lesson_had():
+    cell = (
+        "The library's two rings are the two above, with padding added. To get from a simulated "
+        "twin to a real one, delete the loops over ranks and the `[r]`. (`Wire` looks after "
+        "devices and process groups.)"
+    )
+    assert editions.was_handed_out(cell) and not editions.was_handed_out(f"{cell} I agree.")
+
+
+def test_an_earlier_editions_stub_is_untouched(lessons, monkeypatch):
+    older = "def average(tensors):\n    raise NotImplementedError"
+    copy = Notebook((("code", older),))
+    assert not lessons[1].is_untouched(copy)
+    monkeypatch.setattr(editions, "_digests", lambda: {editions._digest(older)})
+    assert lessons[1].is_untouched(copy)
 
 
 def test_only_a_learners_own_text_is_their_answer(lessons, monkeypatch):

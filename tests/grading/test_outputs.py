@@ -23,7 +23,7 @@ def page(path):
     return BeautifulSoup(Path(path).read_text(encoding="utf-8"), "html.parser")
 
 
-def test_the_released_columns_come_first_and_then_the_seed_and_the_reasons(capsys):
+def test_the_marks_come_first_and_then_the_seed_and_the_reasons(capsys):
     write({"ann/x.ipynb": work("why")})
     Path("bob").mkdir()
     rows = grade(capsys, "ann", "bob").rows
