@@ -31,6 +31,7 @@ from course_lib.views.toolkit.sketch import WIDEST, Axes
 from course_lib.zero import flatten
 from tests.lessons.kernel import LESSONS
 from tests.support import cells, slow, svg_of
+from tests.views.test_planning import planned
 from tests.zero.test_step import ADAM, problem, train_simulated
 
 PARAMS, X, Y = problem(4, inputs=3, hidden=2, outputs=1, steps=1)
@@ -53,20 +54,6 @@ def test_compressing_wins_on_a_slow_link_and_loses_on_a_fast_one():
     for megabits, winner in ((30, "short"), (100, "whole")):  # they are level at 72 Mb/s
         widget.controls["megabits"].value = megabits
         assert f"{winner} is first to a loss of 1.00" in widget.picture.text
-
-
-@pytest.mark.parametrize(("delay", "ratio"), [(0, "1.50"), (1, "1.25"), (2, "1.00"), (9, "1.00")])
-def test_a_delay_hides_as_many_steps_of_a_flight(delay, ratio):
-    assert f"takes {ratio}×" in two_levels.draw_flights(4, delay, 8).text
-
-
-def test_only_a_flat_all_reduce_crosses_more_as_nodes_grow():
-    rows = two_levels.draw_crossing(2, 4, "ring").text.splitlines()[-3:]
-    assert [row.split()[:2] for row in rows] == [
-        ["flat", "8"],
-        ["ring", "3.5"],
-        ["hierarchical", "2"],
-    ]
 
 
 WIDGETS = {
@@ -227,31 +214,6 @@ def test_large_tensors_are_abridged():
     for position in range(6):
         stepper.position.value = position
         assert "To fit" in stepper.picture.text and len(stepper.picture.html) < 200_000
-
-
-def planned(model, tokens=4096, N=64, gpu="A100, 80 GB"):
-    text = planning.draw_plan(model, tokens, N, gpu, "the GPU's own", "Ethernet").text
-    return text, {row[0]: row[1:] for row in (re.split("  +", line) for line in text.splitlines())}
-
-
-def test_what_does_not_fit_has_no_speed():
-    _, rows = planned("6.7 B", N=512)
-    for method in ("data parallel", "Shampoo", "local SGD", "AdaCons"):
-        assert rows[method][1:] == ["does not fit", "none", "none", "none"]
-    assert "modelled" in rows["ZeRO-2"][1] and rows["ZeRO-2"][-1] == "none"
-    assert "No method fits" in planned("405 B")[0]
-
-
-def test_the_planners_models_have_the_sizes_on_their_labels():
-    for label, model in planning.MODELS.items():
-        assert model.parameters == pytest.approx(1e9 * float(label.split()[0]), rel=0.04)
-
-
-@pytest.mark.parametrize(
-    ("gpu", "speed"), [("RTX 4090, 24 GB", 32), ("A100, 80 GB", 300), ("H100, 80 GB", 450)]
-)
-def test_each_gpu_has_its_own_link(gpu, speed):
-    assert f"joined at {speed} GB/s" in planned("0.12 B", gpu=gpu)[0]
 
 
 def test_the_lessons_quote_what_their_widgets_show():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from course_lib.collectives import real, simulated
-from course_lib.shampoo import Shampoo, SimulatedShampoo
+from course_lib.optimizers import ToOwners
 from course_lib.views import as_shards, bars, by_owner, grid, side_by_side, table
 from course_lib.views.blocking import draw_heat_maps
 from course_lib.views.capstone import plot_samples
@@ -94,8 +94,8 @@ def test_side_by_side_shows_bodies_and_marks_communication():
     picture = side_by_side(simulated.ring_all_reduce, real.ring_all_reduce)
     assert '"""' not in picture.text and "def " not in picture.text
     assert picture.html.count("<b>") == 2
-    # The released lessons name this method. Each twin of it has one reduce-scatter.
-    assert side_by_side(SimulatedShampoo._reduce, Shampoo._reduce).html.count("<b>") == 2
+    methods = side_by_side(ToOwners.simulated_reduce_bucket, ToOwners.reduce_bucket)
+    assert methods.html.count("<b>") == 2  # each has one reduce-scatter
 
 
 def test_bytes_are_in_decimal_units():

@@ -7,7 +7,6 @@ from course_lib.experiments import (
     char_transformer,
     digits_conv,
     digits_mlp,
-    load_measured,
     train_plain,
 )
 
@@ -27,9 +26,3 @@ def test_the_transformer_is_tied_and_cannot_see_ahead():
     changed = torch.cat([x[:, :-1], (x[:, -1:] + 1) % 96], dim=1)
     assert torch.allclose(model(x)[:, :-1], model(changed)[:, :-1], atol=1e-6)
     assert not torch.allclose(model(x)[:, -1], model(changed)[:, -1], atol=1e-6)
-
-
-def test_measured_results_say_where_they_came_from():
-    assert "make bench" in load_measured("slow_race").label
-    with pytest.raises(ValueError, match=r"There are: .*slow_race"):
-        load_measured("../nonesuch")

@@ -35,7 +35,7 @@ def build():
 
 def measure(name, precision):
     model, method = build(), all_methods()[name]
-    blocks = {"block_size": 16}
+    blocks = {"block_size": 32}
     changes = {"local_sgd": {"schedule": 2}, "shampoo": blocks, "soap": blocks}.get(name, {})
     if precision == "mixed":
         model, changes = model.bfloat16(), changes | {"master_weights": True}
@@ -50,12 +50,19 @@ def measure(name, precision):
     return held, trace.total_bytes / 2, max(made.history[first:]) - made.history[first]
 
 
-@pytest.mark.parametrize("world_size", [2, 4])
 @pytest.mark.parametrize("name", [*METHODS, "soap"])
-@pytest.mark.parametrize("precision", ["float32", "mixed"])
+@pytest.mark.parametrize(
+    ("world_size", "precision"),
+    [
+        (2, "float32"),
+        (4, "mixed"),  # which has all of float32's terms, and more
+        pytest.param(2, "mixed", marks=pytest.mark.exhaustive),
+        pytest.param(4, "float32", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_memory_and_traffic(ranks, name, world_size, precision):
     held, sent, scratch = zip(*ranks(world_size).run(measure, name, precision), strict=True)
-    expected = plan(name, MODEL, 2, world_size, MACHINES, h=2, block_size=16, precision=precision)
+    expected = plan(name, MODEL, 2, world_size, MACHINES, h=2, block_size=32, precision=precision)
     assert sum(sent) / world_size == pytest.approx(expected.sent, rel=0.002)
     for own in held:
         assert own == pytest.approx({kind: expected.memory[kind] for kind in own}, rel=0.01)
@@ -103,15 +110,14 @@ def measure_stage_3(size, precision, prefetch, recompute):
     return held, trace.total_bytes, peak
 
 
-@pytest.mark.parametrize("world_size", [2, pytest.param(4, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    ("vocabulary", "precision", "prefetch", "recompute"),
+    ("world_size", "vocabulary", "precision", "prefetch", "recompute"),
     [
-        (100, "float32", 0, False),
-        (100, "float32", 2, True),
-        (100, "mixed", 1, True),
-        (3000, "float32", 1, False),  # the embedding is as large as a block
-        (9000, "mixed", 1, False),
+        (2, 100, "float32", 0, False),
+        (4, 100, "float32", 2, True),
+        (4, 100, "mixed", 1, True),
+        (2, 3000, "float32", 1, False),  # the embedding is as large as a block
+        (2, 9000, "mixed", 1, False),
     ],
 )
 def test_stage_3s_memory_and_traffic(ranks, world_size, vocabulary, precision, prefetch, recompute):
@@ -179,8 +185,9 @@ def test_settings_that_cannot_be_planned(monkeypatch):
         plan("mine", MODEL, 1, 2, MACHINES, precision="mixed")
 
 
-@pytest.mark.parametrize("world_size", [2, 4, 40])  # the model has 24 hidden matrices
-@pytest.mark.parametrize("precision", ["float32", "mixed"])
+@pytest.mark.parametrize(  # the model has 24 hidden matrices, so of 40 ranks some own none
+    ("world_size", "precision"), [(2, "mixed"), (4, "float32"), (40, "mixed")]
+)
 def test_muons_state_is_that_of_the_fullest_rank(world_size, precision):
     dtype = torch.bfloat16 if precision == "mixed" else torch.float32
     replicas = [build().to(dtype) for _ in range(world_size)]
