@@ -10,6 +10,9 @@ Each gives the same result and the same trace as its namesake in `real.py`, with
 
 A sum may be given `add_in`, a wider dtype than the one that travels. A backend cannot do that, so
 such a sum is "ordered" in either algorithm.
+
+An asynchronous NCCL call runs on a stream of its own, which `wait()` makes the current one follow.
+So every buffer is held until it has been waited for, and none is touched before.
 """
 
 from collections import deque

@@ -1,7 +1,8 @@
 """Ranks in nodes: each n consecutive ranks share a machine, where they talk quickly.
 
-With two nodes of two ranks, the groups *within* nodes are {0, 1} and {2, 3}. The groups *across*
-them are {0, 2} and {1, 3}: each rank with its *counterparts*, which have its place in their nodes.
+The ranks form a mesh with a row for each node, as they do for PyTorch's HSDP. With two nodes of two
+ranks, the groups *within* nodes are {0, 1} and {2, 3}. The groups *across* them are {0, 2} and
+{1, 3}. Those are the *replica groups*, since their ranks hold copies of the same shard.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
 from course_lib.collectives.real_group import RealGroup
@@ -17,8 +19,8 @@ from course_lib.torch_internals import timeout_of
 
 __all__ = ["RealNodes", "SimulatedNodes"]
 
-# Each process group's subgroups, by ranks_per_node. Every one holds sockets, so they are made once.
-_subgroups = WeakIdKeyDictionary()
+# Each process group's meshes, by ranks_per_node. Every one holds sockets, so they are made once.
+_meshes = WeakIdKeyDictionary()
 
 
 class RealNodes(RealGroup):
@@ -31,11 +33,10 @@ class RealNodes(RealGroup):
         if self.world_size > 1:
             parent = group.process_group or dist.group.WORLD
             assert parent is not None
-            made = _subgroups.setdefault(parent, {})
-            if ranks_per_node not in made:
-                levels = _nodes(self.members, ranks_per_node), _places(self.members, ranks_per_node)
-                made[ranks_per_node] = [_own_group(level, parent) for level in levels]
-            within, across = made[ranks_per_node]
+            meshes = _meshes.setdefault(parent, {})
+            if ranks_per_node not in meshes:
+                meshes[ranks_per_node] = _new_mesh(parent, _nodes(self.members, ranks_per_node))
+            across, within = meshes[ranks_per_node].get_all_groups()
         self._within = RealGroup(within, group.collectives)
         self._across = RealGroup(across, group.collectives)
 
@@ -49,7 +50,7 @@ class RealNodes(RealGroup):
 
 
 class SimulatedNodes(SimulatedGroup):
-    """A group whose `within` and `across` go through its nodes, and its sets of counterparts."""
+    """A group whose `within` and `across` go through its nodes, and its replica groups."""
 
     def __init__(self, group: SimulatedGroup, ranks_per_node: int) -> None:
         super().__init__(group.members)
@@ -94,17 +95,22 @@ def _places(by_rank: Sequence[Any], n: int) -> list[Sequence[Any]]:
     return [by_rank[place::n] for place in range(n)]
 
 
-def _own_group(groups: Sequence[Sequence[int]], parent: dist.ProcessGroup) -> dist.ProcessGroup:
-    """Make all of `groups`, with their parent's backend and timeout, and return this rank's."""
-    # If the parent leaves some ranks out, those are not here to take part.
-    is_local = dist.get_world_size(parent) < dist.get_world_size()
+def _new_mesh(parent: dist.ProcessGroup, nodes: list[Sequence[int]]) -> DeviceMesh:
+    names = "replicate", "shard"
+    device = "cpu" if "cpu:" in dist.get_backend_config(parent) else "cuda"
     backend = None if parent is dist.group.WORLD else dist.get_backend(parent)
-    own: Any = None
-    for members in groups:
-        is_own = dist.get_rank() in members
-        if is_own or not is_local:
-            made = dist.new_group(
-                list(members), timeout_of(parent), backend, use_local_synchronization=is_local
-            )
-            own = made if is_own else own
-    return own
+    if dist.get_world_size(parent) == dist.get_world_size():
+        backends = (backend, None), (backend, None)
+        mesh = DeviceMesh(device, nodes, mesh_dim_names=names, backend_override=backends)
+    else:
+        # DeviceMesh makes its groups with every rank of the world, and the others are not here.
+        node = next(own for own in nodes if dist.get_rank() in own)
+        replicas = [own[node.index(dist.get_rank())] for own in nodes]
+        groups: list[Any] = [
+            dist.new_group(list(own), backend=backend, use_local_synchronization=True)
+            for own in (replicas, node)
+        ]
+        mesh = DeviceMesh.from_group(groups, device, nodes, mesh_dim_names=names)
+    for group in mesh.get_all_groups():
+        group.set_timeout(timeout_of(parent))
+    return mesh

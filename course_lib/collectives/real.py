@@ -11,7 +11,8 @@ same functions in the same order, and says what each one does.
   its own. The trace records what "ordered" would have sent, since a backend does not say.
 
 `process_group` is one of torch's, or a `RealGroup`, and `src` and `dst` are ranks within it. With
-no process group this is a world of one.
+no process group this is a world of one. There is no mean, because `ReduceOp.AVG` varies by backend
+and version: sum, and then divide.
 """
 
 from collections.abc import Sequence

@@ -64,7 +64,7 @@ class RealGroup:
 
     @property
     def across(self) -> "RealGroup":
-        """This rank and its counterparts in the other nodes, or likewise the whole group."""
+        """This rank's replica group, which spans the nodes, or likewise the whole group."""
         return self
 
     @property
@@ -106,7 +106,10 @@ class Transport:
     def post(
         self, send: Iterable[tuple[int, Tensor]], receive: Iterable[tuple[int, Tensor]]
     ) -> list[dist.Work]:
-        """Start (peer, tensor) messages. Those between two ranks pair up in the order given."""
+        """Start (peer, tensor) messages. Those between two ranks pair up in the order given.
+
+        On NCCL a lone send can block its matching receive, so there they start as one batch.
+        """
         send = [(peer, tensor) for peer, tensor in send if tensor.numel()]
         receive = [(peer, tensor) for peer, tensor in receive if tensor.numel()]
         if not (send or receive):

@@ -30,5 +30,5 @@ class SimulatedGroup:
         yield self, *by_rank
 
     def across(self, *by_rank: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
-        """Likewise for each set of counterparts, which have the same place in their nodes."""
+        """Likewise for each replica group, whose ranks have the same place in their nodes."""
         yield self, *by_rank

@@ -68,7 +68,11 @@ class Quantize(Compressor):
 
 
 class _Chunks:
-    """One rank's tensors, end to end, as a row for each owner. Each row becomes its residual."""
+    """One rank's tensors, end to end, as a row for each owner. Each row becomes its residual.
+
+    A rank's own chunk never travels, so that row is free to hold its residual as an owner. One
+    tensor then has all that is owed, on any number of ranks.
+    """
 
     def __init__(self, compress: Quantize, x: Sequence[Tensor], rank: int, N: int) -> None:
         self.compress, self.x, self.rank = compress, x, rank

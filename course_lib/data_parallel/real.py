@@ -26,6 +26,8 @@ class DataParallelOptimizer(RealOptimizer):
             optimizer here. The rest go to `optimizer_class`.
     """
 
+    parts = staticmethod(parts_for)
+
     def __init__(
         self,
         model: nn.Module,
@@ -35,5 +37,7 @@ class DataParallelOptimizer(RealOptimizer):
         compress: Compressor | None = None,
         **keywords: Any,
     ) -> None:
-        exchange, layout = parts_for(bucket_bytes, compress)
-        super().__init__(model, optimizer_class, exchange, layout, **keywords)
+        rule, exchange, layout, keywords = self.parts(
+            optimizer_class, bucket_bytes, compress, **keywords
+        )
+        super().__init__(model, rule, exchange, layout, **keywords)

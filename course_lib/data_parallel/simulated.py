@@ -16,6 +16,8 @@ __all__ = ["SimulatedDataParallelOptimizer"]
 class SimulatedDataParallelOptimizer(SimulatedOptimizer):
     """`DataParallelOptimizer` over `replicas`, a list with a model for each rank."""
 
+    parts = staticmethod(parts_for)
+
     def __init__(
         self,
         replicas: Sequence[nn.Module],
@@ -25,5 +27,7 @@ class SimulatedDataParallelOptimizer(SimulatedOptimizer):
         compress: Compressor | None = None,
         **keywords: Any,
     ) -> None:
-        exchange, layout = parts_for(bucket_bytes, compress)
-        super().__init__(replicas, optimizer_class, exchange, layout, **keywords)
+        rule, exchange, layout, keywords = self.parts(
+            optimizer_class, bucket_bytes, compress, **keywords
+        )
+        super().__init__(replicas, rule, exchange, layout, **keywords)

@@ -18,7 +18,7 @@ Fragments = int | tuple[tuple[str, ...], ...]  # a count, or the names of each o
 
 
 class Flight(NamedTuple):
-    """One fragment's journey. It leaves after step `leaves`, and is merged after step `merged`."""
+    """One fragment's transfer. It leaves after step `leaves`, and is merged after step `merged`."""
 
     fragment: int
     leaves: int

@@ -4,14 +4,14 @@ A *worker* trains a model of its own. It is one rank, or with `ranks_per_node` o
 a rank keeps the global weights only of the pieces that it owns.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from course_lib.local_sgd.rank import Outer, build_outer
 from course_lib.optimizers import Piece, Replica
 from course_lib.optimizers.layouts.groups import hyperparameters
 from course_lib.optimizers.layouts.pieces import Slice
@@ -19,25 +19,62 @@ from course_lib.optimizers.saved import Stored, snapshot
 
 __all__: list[str] = []
 
+Outer = Callable[[list[Tensor]], Optimizer]
+
 
 class GlobalWeights:
-    """`of_piece` has them for each of this rank's pieces, in the order of their parameters."""
+    """`of_piece` has them for each of this rank's pieces, in the order of their parameters.
 
-    def __init__(self, replica: Replica, make_outer: Outer | None) -> None:
-        self.replica = replica
+    Plain local SGD, with no outer optimizer, only averages. It does not need them, and keeps none.
+    """
+
+    def __init__(self, replica: Replica, make_outer: Outer | None, is_needed: bool) -> None:
+        self.replica, self._is_needed = replica, is_needed
         self.of_piece: dict[Piece, Tensor] = {}
         self._known: set[int] = set()
-        self._add_new_pieces()
-        # A rank may own nothing, but torch refuses to build an optimizer of nothing.
-        tensors = list(self.of_piece.values()) or [self.replica.params[0].new_zeros(0)]
-        self.outer = None if make_outer is None else build_outer(make_outer, tensors)
+        self._index_of: dict[Tensor, int] = {}  # the parameter of each of the outer optimizer's
+        self._of_parameter: list[Tensor] = []
+        self.outer: Optimizer | None = None
+        self.grow()
+        if make_outer is not None:
+            # A rank may own nothing, but torch refuses to build an optimizer of nothing.
+            tensors = list(self._index_of) or [replica.params[0].new_zeros(0)]
+            self.outer = _build_outer(make_outer, tensors)
 
     def grow(self) -> list[Piece]:
-        """Take in any parameters that have been dealt out since the last call."""
-        new = self._add_new_pieces()
+        """Take in any parameters that have been added or assigned since the last call."""
+        if not self._is_needed:
+            return []
+        replica, count, new = self.replica, len(self._index_of), self._new_pieces()
+        if replica.layout.sharded:
+            added = {piece: replica.params[piece.parameter].new_zeros(0) for piece in new}
+            self._index_of |= {own: piece.parameter for piece, own in added.items()}
+        else:
+            # The outer optimizer gets a tensor for every parameter, as `outer=` may expect. One
+            # that is frozen is only a view of the parameter, until it is trained.
+            self._of_parameter += [p.data for p in replica.params[count:]]
+            self._index_of = {own: index for index, own in enumerate(self._of_parameter)}
+            added = {piece: self._of_parameter[piece.parameter] for piece in new}
+            for own in added.values():
+                own.data = own.new_zeros(0)
+        self.of_piece = dict(sorted((self.of_piece | added).items(), key=lambda p: p[0].parameter))
+        self.take_from_local(new)
         if self.outer:
-            self.outer.param_groups[-1]["params"] += [self.of_piece[piece] for piece in new]
+            self.outer.param_groups[-1]["params"] += list(self._index_of)[count:]
         return new
+
+    def _new_pieces(self) -> list[Piece]:
+        replica, known, self._known = self.replica, self._known, set(self.replica.trainable)
+        whole = [Slice.of(index, replica.params[index]) for index in replica.trainable]
+        pieces = replica.owned if replica.layout.sharded else whole
+        new = [piece for piece in pieces if piece.numel and piece.parameter not in known]
+        return sorted(new, key=lambda piece: piece.parameter)
+
+    @property
+    def outer_order(self) -> list[int]:
+        """The parameter of each tensor, in the order of the outer optimizer's own state dict."""
+        groups = self.outer.param_groups if self.outer else ()
+        return [self._index_of.get(own, 0) for group in groups for own in group["params"]]
 
     def pieces_of(self, indices: Iterable[int]) -> list[Piece]:
         wanted = set(indices)
@@ -139,17 +176,6 @@ class GlobalWeights:
         is_whole = isinstance(piece, Slice) and piece.shape == shape
         return values if is_whole else piece.add_to(entry, values.reshape(-1), shape)
 
-    def _add_new_pieces(self) -> list[Piece]:
-        replica = self.replica
-        pieces: list[Piece] = [Slice.of(i, replica.params[i]) for i in replica.trainable]
-        pieces = replica.owned if replica.layout.sharded else pieces
-        new = [piece for piece in pieces if piece.numel and piece.parameter not in self._known]
-        self._known.update(replica.trainable)
-        added = {piece: replica.params[piece.parameter].new_zeros(0) for piece in new}
-        self.of_piece = dict(sorted((self.of_piece | added).items(), key=lambda p: p[0].parameter))
-        self.take_from_local(new)
-        return new
-
 
 def _shape(piece: Piece) -> tuple[int, ...]:
     """A stack of blocks counts as one tall matrix, which a compressor can make use of."""
@@ -163,3 +189,13 @@ def _form(tensor: Tensor) -> tuple[Any, ...]:
 def _is_cut(key: str, value: Any, shape: Any) -> bool:
     is_whole = isinstance(value, Tensor | Stored) and value.shape == shape
     return key != "step" and (is_whole or isinstance(value, Mapping))
+
+
+def _build_outer(make_outer: Outer, tensors: Sequence[Tensor]) -> Optimizer:
+    outer = make_outer(list(tensors)) if callable(make_outer) else None
+    if not isinstance(outer, Optimizer):
+        raise TypeError(
+            "outer must build an optimizer from a list of parameters, as does "
+            "lambda params: torch.optim.SGD(params, lr=0.7, momentum=0.9, nesterov=True)."
+        )
+    return outer

@@ -1,32 +1,30 @@
-"""From the settings of `LocalSGD` to the parts that both twins are built from."""
+"""From the settings of `LocalSGD` to the parts that both twins are built from.
+
+Around another optimizer, it takes that one's parts and builds no second engine, so that one set of
+hooks, clipping and checkpoints serves both levels.
+"""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from course_lib.compression import Compressor, PowerSGD
 from course_lib.local_sgd.exchange import EveryHSteps
 from course_lib.local_sgd.fragments import name_fragments
-from course_lib.local_sgd.rank import Outer
+from course_lib.local_sgd.global_weights import Outer
 from course_lib.local_sgd.schedule import Schedule
-from course_lib.local_sgd.streaming import Streaming
-from course_lib.optimizers import Exchange, Layout, Mean, Replicated, Sharded, ToOwners
+from course_lib.local_sgd.settings import Settings
+from course_lib.optimizers import Mean, Replicated, Sharded, ToOwners
 from course_lib.optimizers.engine.engine import Engine
-from course_lib.optimizers.recipe import recipe_of
+from course_lib.optimizers.engine.parts import Parts
 
 __all__: list[str] = []
-
-Parts = tuple[Any, Exchange, Layout, dict[str, Any]]  # with the rule first, and the keywords last
-
-
-def settings_in(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a constructor's arguments, those that `parts_for` takes after the model."""
-    return {name: arguments[name] for name in list(inspect.signature(parts_for).parameters)[1:]}
 
 
 def parts_for(
     model: Any,
+    /,
     optimizer_class: Any,
     schedule: Schedule,
     average_state: Iterable[str],
@@ -37,25 +35,25 @@ def parts_for(
     delay: int,
     keep_local: float,
     ranks_per_node: int | None,
-    keywords: dict[str, Any],
+    **keywords: Any,
 ) -> Parts:
     if not isinstance(average_state, Iterable):
         raise TypeError(f'average_state must be names, such as ["exp_avg"], not {average_state!r}.')
-    rounds = schedule, average_state, outer, start_step
+    names = [average_state] if isinstance(average_state, str) else average_state
+    rounds = schedule, tuple(sorted(set(names))), outer, start_step
     streaming = compress, name_fragments(fragments, model), delay, keep_local
+    settings = Settings(*rounds, *streaming, ranks_per_node)
     if ranks_per_node is None:
         if ours := _one_of_ours(optimizer_class):
             raise ValueError(
                 f"LocalSGD around {ours.__name__} needs ranks_per_node=, the number of ranks that "
                 f"run {ours.__name__} together as one worker."
             )
-        is_plain = streaming == (None, 1, 0, 0) and type(fragments) is type(delay) is int
-        exchange = EveryHSteps(*rounds) if is_plain else Streaming(*rounds, *streaming)
-        return optimizer_class, exchange, Replicated(), keywords
+        return Parts(optimizer_class, EveryHSteps(settings), Replicated(), keywords)
 
     rule, inner, layout, keywords = _within_a_node(optimizer_class, keywords)
-    exchange = Streaming(*rounds, *streaming, inner, ranks_per_node)
-    if exchange.average_state:
+    assert isinstance(inner, ToOwners)
+    if settings.average_state:
         raise ValueError(
             "average_state cannot be used with ranks_per_node: the state is then cut into pieces "
             "that only the inner optimizer knows. Leave it out, as DiLoCo does."
@@ -66,7 +64,7 @@ def parts_for(
             'PowerSGD needs whole matrices, but Zero\'s partition="flat" cuts through them. Give '
             'Zero partition="tensor", or use TopK or Quantize.'
         )
-    return rule, exchange, layout, keywords
+    return Parts(rule, EveryHSteps(settings, inner), layout, keywords)
 
 
 def _within_a_node(build: Any, keywords: dict[str, Any]) -> Parts:
@@ -74,28 +72,40 @@ def _within_a_node(build: Any, keywords: dict[str, Any]) -> Parts:
 
     ZeRO-1 over whole tensors takes the same steps as data parallelism, and so stands in for it.
     """
-    if (isinstance(build, type) and not issubclass(build, Engine)) or not callable(build):
-        return build, ToOwners(stage=1), Sharded("tensor"), keywords
-    if isinstance(build, partial) and isinstance(build.func, type) and not _one_of_ours(build):
-        return build, ToOwners(stage=1), Sharded("tensor"), keywords  # for the rule to refuse
-    if isinstance(build, type) and "optimizer_class" in inspect.signature(build).parameters:
+    if (
+        ours := _one_of_ours(build)
+    ) is None:  # a torch.optim class, or else the rule will refuse it
+        return Parts(build, ToOwners(stage=1), Sharded("tensor"), keywords)
+    name = ours.__name__
+    # A subclass with a constructor of its own may be made of other parts than its base.
+    builder: Any = next(base for base in ours.__mro__ if "__init__" in vars(base))
+    if "parts" in vars(builder):
+        parts = builder.parts(**_settings_of(build, name, keywords))
+        if type(parts.exchange) is ToOwners:
+            return parts
+        if type(parts.exchange) is Mean:
+            layout = Sharded("tensor", parts.layout.bucket_bytes)
+            return parts._replace(exchange=ToOwners(stage=1), layout=layout)
+        for key in ("compress", "ranks_per_node"):
+            name += f" with {key}=" if getattr(parts.exchange, key, None) else ""
+    raise ValueError(
+        f"LocalSGD cannot be built around {name}. "
+        "The ranks of a node must share out the weights among themselves, as they do under "
+        "Zero, Shampoo, Muon or Soap. compress= and ranks_per_node= belong to LocalSGD itself."
+    )
+
+
+def _settings_of(build: Any, name: str, keywords: dict[str, Any]) -> dict[str, Any]:
+    """All that `build(model, **keywords)` would be given after the model, with its defaults."""
+    _, *parameters = inspect.signature(build).parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.kind is not p.VAR_KEYWORD}
+    settings = defaults | (build.keywords if isinstance(build, partial) else {}) | keywords
+    if settings.get("optimizer_class") is inspect.Parameter.empty:
         raise TypeError(
-            f"{build.__name__} needs an optimizer class of its own. Give LocalSGD "
-            f"partial({build.__name__}, optimizer_class=torch.optim.AdamW) in its place."
+            f"{name} needs an optimizer class of its own. Give LocalSGD "
+            f"partial({name}, optimizer_class=torch.optim.AdamW) in its place."
         )
-    recipe = recipe_of(build, keywords)
-    if type(recipe.exchange) is Mean and isinstance(recipe.layout, Replicated):
-        layout = Sharded("tensor", recipe.layout.bucket_bytes)
-        return recipe.rule, ToOwners(stage=1), layout, recipe.keywords
-    if type(recipe.exchange) is not ToOwners:
-        given = [key for key in ("compress", "ranks_per_node") if getattr(recipe.exchange, key, 0)]
-        name = f"{recipe.name} with {given[0]}=" if given else recipe.name
-        raise ValueError(
-            f"LocalSGD cannot be built around {name}. "
-            "The ranks of a node must share out the weights among themselves, as they do under "
-            "Zero, Shampoo, Muon or Soap. compress= and ranks_per_node= belong to LocalSGD itself."
-        )
-    return recipe.rule, recipe.exchange, recipe.layout, recipe.keywords
+    return settings
 
 
 def _one_of_ours(build: Any) -> type | None:

@@ -22,7 +22,7 @@ from course_lib.collectives import RealNodes, SimulatedNodes, real, simulated
 from course_lib.collectives.flat import copy_into, flatten, gradients
 from course_lib.collectives.nodes import in_groups
 from course_lib.collectives.real_group import rank_and_world_size
-from course_lib.local_sgd.rank import Outer
+from course_lib.local_sgd.global_weights import Outer
 from course_lib.threads import one_thread
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Local SGD as an optimizer, on one real rank. It talks in `exchange.py` or `streaming.py`."""
+"""Local SGD as an optimizer, on one real rank. Its communication is `exchange.py`."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -7,8 +7,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from course_lib.compression import Compressor
-from course_lib.local_sgd.parts import parts_for, settings_in
-from course_lib.local_sgd.rank import Outer
+from course_lib.local_sgd.global_weights import Outer
+from course_lib.local_sgd.parts import parts_for
 from course_lib.local_sgd.rounds import Rounds
 from course_lib.local_sgd.schedule import Schedule
 from course_lib.optimizers import RealOptimizer
@@ -56,5 +56,18 @@ class LocalSGD(Rounds, RealOptimizer):
         ranks_per_node: int | None = None,
         **keywords: Any,
     ) -> None:
-        rule, exchange, layout, keywords = parts_for(model, **settings_in(locals()))
+        rule, exchange, layout, keywords = parts_for(
+            model,
+            optimizer_class,
+            schedule,
+            average_state,
+            outer,
+            start_step,
+            compress,
+            fragments,
+            delay,
+            keep_local,
+            ranks_per_node,
+            **keywords,
+        )
         super().__init__(model, rule, exchange, layout, **keywords)

@@ -37,7 +37,7 @@ class Rounds(Engine):
     def h(self) -> int:
         """The length of the latest step's round. Before any step, what the first would be."""
         first = self._first
-        return first.clock.h or length_of_round(first.schedule, self.steps_done, first.lr)
+        return first.clock.h or length_of_round(first.settings.schedule, self.steps_done, first.lr)
 
     @property
     def steps_done(self) -> int:

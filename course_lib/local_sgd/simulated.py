@@ -7,8 +7,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from course_lib.compression import Compressor
-from course_lib.local_sgd.parts import parts_for, settings_in
-from course_lib.local_sgd.rank import Outer
+from course_lib.local_sgd.global_weights import Outer
+from course_lib.local_sgd.parts import parts_for
 from course_lib.local_sgd.rounds import Rounds
 from course_lib.local_sgd.schedule import Schedule
 from course_lib.optimizers import SimulatedOptimizer
@@ -40,5 +40,18 @@ class SimulatedLocalSGD(Rounds, SimulatedOptimizer):
             if isinstance(replicas, list | tuple | nn.ModuleList) and len(replicas)
             else None
         )
-        rule, exchange, layout, keywords = parts_for(first, **settings_in(locals()))
+        rule, exchange, layout, keywords = parts_for(
+            first,
+            optimizer_class,
+            schedule,
+            average_state,
+            outer,
+            start_step,
+            compress,
+            fragments,
+            delay,
+            keep_local,
+            ranks_per_node,
+            **keywords,
+        )
         super().__init__(replicas, rule, exchange, layout, **keywords)

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from course_lib.muon.layout import Matrices
-from course_lib.muon.rule import MuonRule, group_defaults, updates
+from course_lib.muon.parts import parts_for
+from course_lib.muon.rule import updates
 from course_lib.muon.update import Scale
-from course_lib.optimizers import RealOptimizer, ToOwners
+from course_lib.optimizers import RealOptimizer
 
 __all__ = ["Muon"]
 
@@ -34,6 +34,8 @@ class Muon(RealOptimizer):
     `.grad` stays this rank's own. Clip with `clip_grad_norm_`.
     """
 
+    parts = staticmethod(parts_for)
+
     def __init__(
         self,
         model: nn.Module,
@@ -50,9 +52,20 @@ class Muon(RealOptimizer):
         overlap: bool = False,
         **keywords: Any,
     ) -> None:
-        keywords |= {"defaults": group_defaults(locals()), "ns_dtype": ns_dtype}
-        exchange, layout = ToOwners(stage=1, overlap=overlap), Matrices(bucketed=overlap)
-        super().__init__(model, MuonRule, exchange, layout, **keywords)
+        rule, exchange, layout, keywords = self.parts(
+            lr=lr,
+            momentum=momentum,
+            nesterov=nesterov,
+            weight_decay=weight_decay,
+            ns_steps=ns_steps,
+            ns_dtype=ns_dtype,
+            scale=scale,
+            betas=betas,
+            eps=eps,
+            overlap=overlap,
+            **keywords,
+        )
+        super().__init__(model, rule, exchange, layout, **keywords)
 
     def updates(self) -> dict[str, str]:
         """For each trainable parameter, by name, "Muon" or "AdamW". It sends nothing."""

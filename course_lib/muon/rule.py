@@ -26,11 +26,6 @@ __all__: list[str] = []
 _TENSORS = {"Muon": ("momentum_buffer",), "AdamW": ("exp_avg", "exp_avg_sq")}
 
 
-def group_defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of an optimizer's arguments that a parameter group may have its own value of."""
-    return Settings.pick(arguments) | {"muon": None}
-
-
 def updates(replica: Owner) -> dict[int, str]:
     """For each trainable parameter, by index, "Muon" or "AdamW"."""
     matrices = {piece.parameter for own in matrices_by_rank(replica) for piece in own}

@@ -38,11 +38,6 @@ class BlockRule(Rule):
         super().__init__(replica)
         self.defaults = defaults
 
-    @classmethod
-    def group_defaults(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of an optimizer's arguments that a parameter group may have its own value of."""
-        return cls.settings_class.pick(arguments, *LAYOUT)
-
     def shapes_of_state(self, stack: Stack) -> dict[str, tuple[int, ...]]:
         """By name, the shape of each tensor that one block of this stack keeps."""
         raise NotImplementedError

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from course_lib.optimizers import RealOptimizer, ToOwners
+from course_lib.optimizers import RealOptimizer
 from course_lib.shampoo.blocks import Assign, Fold
 from course_lib.shampoo.checkpoint import Moments
-from course_lib.shampoo.layout import Blocks
-from course_lib.shampoo.rule import ShampooRule, full_moments
+from course_lib.shampoo.parts import parts_for
+from course_lib.shampoo.rule import full_moments
 
 __all__ = ["Shampoo"]
 
@@ -26,7 +26,7 @@ class Shampoo(RealOptimizer):
         precondition_frequency: steps between refreshes of the roots. None means
             `start_preconditioning`.
         fold: which axes of a tensor with more than two are merged, "leading" or "trailing".
-        assign: "balanced" deals out blocks by their state's size; "tensor", whole tensors in turn.
+        assign: "balanced" assigns blocks by their state's size; "tensor", whole tensors in turn.
         state_dtype: by default float32, or float64 for float64 parameters.
         overlap: reduce during backward, and gather the new weights during the next forward pass.
         keywords: `params`, `collectives`, `broadcast_buffers` and `process_group`, as for every
@@ -34,6 +34,8 @@ class Shampoo(RealOptimizer):
 
     `.grad` stays this rank's own. Clip with `clip_grad_norm_`.
     """
+
+    parts = staticmethod(parts_for)
 
     def __init__(
         self,
@@ -54,9 +56,23 @@ class Shampoo(RealOptimizer):
         overlap: bool = False,
         **keywords: Any,
     ) -> None:
-        keywords |= {"defaults": ShampooRule.group_defaults(locals()), "state_dtype": state_dtype}
-        exchange, layout = ToOwners(stage=1, overlap=overlap), Blocks(assign, bucketed=overlap)
-        super().__init__(model, ShampooRule, exchange, layout, **keywords)
+        rule, exchange, layout, keywords = self.parts(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            shampoo_beta=shampoo_beta,
+            shampoo_eps=shampoo_eps,
+            weight_decay=weight_decay,
+            block_size=block_size,
+            start_preconditioning=start_preconditioning,
+            precondition_frequency=precondition_frequency,
+            fold=fold,
+            assign=assign,
+            state_dtype=state_dtype,
+            overlap=overlap,
+            **keywords,
+        )
+        super().__init__(model, rule, exchange, layout, **keywords)
 
     def full_moments(self) -> dict[str, Moments]:
         """Each trainable parameter's whole m and v, by name. Every rank must call it."""

@@ -6,17 +6,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from course_lib.optimizers import SimulatedOptimizer, ToOwners
+from course_lib.optimizers import SimulatedOptimizer
 from course_lib.shampoo.blocks import Assign, Fold
 from course_lib.shampoo.checkpoint import Moments
-from course_lib.shampoo.layout import Blocks
-from course_lib.shampoo.rule import ShampooRule, full_moments
+from course_lib.shampoo.parts import parts_for
+from course_lib.shampoo.rule import full_moments
 
 __all__ = ["SimulatedShampoo"]
 
 
 class SimulatedShampoo(SimulatedOptimizer):
     """`Shampoo` over `replicas`, a list with a model for each rank."""
+
+    parts = staticmethod(parts_for)
 
     def __init__(
         self,
@@ -37,9 +39,23 @@ class SimulatedShampoo(SimulatedOptimizer):
         overlap: bool = False,
         **keywords: Any,
     ) -> None:
-        keywords |= {"defaults": ShampooRule.group_defaults(locals()), "state_dtype": state_dtype}
-        exchange, layout = ToOwners(stage=1, overlap=overlap), Blocks(assign, bucketed=overlap)
-        super().__init__(replicas, ShampooRule, exchange, layout, **keywords)
+        rule, exchange, layout, keywords = self.parts(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            shampoo_beta=shampoo_beta,
+            shampoo_eps=shampoo_eps,
+            weight_decay=weight_decay,
+            block_size=block_size,
+            start_preconditioning=start_preconditioning,
+            precondition_frequency=precondition_frequency,
+            fold=fold,
+            assign=assign,
+            state_dtype=state_dtype,
+            overlap=overlap,
+            **keywords,
+        )
+        super().__init__(replicas, rule, exchange, layout, **keywords)
 
     def full_moments(self) -> dict[str, Moments]:
         """Each trainable parameter's whole m and v, by name, as every real rank would get them."""

@@ -4,10 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from course_lib.optimizers import RealOptimizer, ToOwners
+from course_lib.optimizers import RealOptimizer
 from course_lib.shampoo.blocks import Fold
-from course_lib.shampoo.layout import Blocks
-from course_lib.soap.rule import SoapRule
+from course_lib.soap.parts import parts_for
 
 __all__ = ["Soap"]
 
@@ -30,6 +29,8 @@ class Soap(RealOptimizer):
     `.grad` stays this rank's own. Clip with `clip_grad_norm_`.
     """
 
+    parts = staticmethod(parts_for)
+
     def __init__(
         self,
         model: nn.Module,
@@ -44,6 +45,15 @@ class Soap(RealOptimizer):
         overlap: bool = False,
         **keywords: Any,
     ) -> None:
-        keywords |= {"defaults": SoapRule.group_defaults(locals())}
-        exchange, layout = ToOwners(stage=1, overlap=overlap), Blocks(bucketed=overlap)
-        super().__init__(model, SoapRule, exchange, layout, **keywords)
+        rule, exchange, layout, keywords = self.parts(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            block_size=block_size,
+            precondition_frequency=precondition_frequency,
+            fold=fold,
+            overlap=overlap,
+            **keywords,
+        )
+        super().__init__(model, rule, exchange, layout, **keywords)

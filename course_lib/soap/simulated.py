@@ -5,16 +5,17 @@ from typing import Any
 
 from torch import nn
 
-from course_lib.optimizers import SimulatedOptimizer, ToOwners
+from course_lib.optimizers import SimulatedOptimizer
 from course_lib.shampoo.blocks import Fold
-from course_lib.shampoo.layout import Blocks
-from course_lib.soap.rule import SoapRule
+from course_lib.soap.parts import parts_for
 
 __all__ = ["SimulatedSoap"]
 
 
 class SimulatedSoap(SimulatedOptimizer):
     """`Soap` over `replicas`, a list with a model for each rank."""
+
+    parts = staticmethod(parts_for)
 
     def __init__(
         self,
@@ -30,6 +31,15 @@ class SimulatedSoap(SimulatedOptimizer):
         overlap: bool = False,
         **keywords: Any,
     ) -> None:
-        keywords |= {"defaults": SoapRule.group_defaults(locals())}
-        exchange, layout = ToOwners(stage=1, overlap=overlap), Blocks(bucketed=overlap)
-        super().__init__(replicas, SoapRule, exchange, layout, **keywords)
+        rule, exchange, layout, keywords = self.parts(
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            block_size=block_size,
+            precondition_frequency=precondition_frequency,
+            fold=fold,
+            overlap=overlap,
+            **keywords,
+        )
+        super().__init__(replicas, rule, exchange, layout, **keywords)

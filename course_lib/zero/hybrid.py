@@ -1,7 +1,7 @@
 """The exchange of `Zero(ranks_per_node=n)`: sharded within each node, and replicated across them.
 
-It is an all-reduce in three parts, with the update before the last. Only the middle part leaves the
-node, and there each rank sends only its own 1/n of the gradient.
+PyTorch calls this HSDP. It is an all-reduce in three parts, with the update before the last. Only
+the middle part leaves the node, and there each rank sends only its own 1/n of the gradient.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from course_lib.optimizers.exchanges.exchange import Gradients, Step
 __all__: list[str] = []
 
 
-class ToOwnersInNodes(ToOwners):
+class HybridSharded(ToOwners):
     def __init__(self, stage: int, overlap: bool, prefetch: int, ranks_per_node: int) -> None:
         super().__init__(stage, overlap, prefetch)
         self.ranks_per_node = ranks_per_node
@@ -35,7 +35,8 @@ class ToOwnersInNodes(ToOwners):
             total = yield from background.reduce_scatter(g, group.within, add_in=add_in)
             del g, gradients
 
-            # 2. Across the nodes, average that chunk with the rank's counterparts.
+            # 2. Across the nodes, average that chunk over the replica group, whose ranks all own
+            # it.
             if bucket.sizes[replica.rank]:
                 own, divisor = (
                     _of_node(replica, torch.cat(list(total)), dtype),
@@ -61,11 +62,11 @@ class ToOwnersInNodes(ToOwners):
         for node, of_node in group.within(g):
             total += wide.reduce_scatter(of_node, bucket[0].sizes, node, add_in)
 
-        # 2. Across the nodes, average that chunk with the rank's counterparts.
-        for counterparts, same in group.across(ranks):
+        # 2. Across the nodes, average that chunk over the replica group, whose ranks all own it.
+        for across, same in group.across(ranks):
             if len(total[same[0]]):
                 own = [_of_node(replicas[r], total[r], dtype) for r in same]
-                means = wide.all_reduce(own, counterparts, _divisor(replicas[0], dtype), add_in)
+                means = wide.all_reduce(own, across, _divisor(replicas[0], dtype), add_in)
                 for r, mean in zip(same, means, strict=True):
                     _keep(replicas[r], bucket[r], mean)
 

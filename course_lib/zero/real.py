@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from course_lib.optimizers import RealOptimizer
 from course_lib.optimizers.layouts.sharded import Partition
-from course_lib.zero.layout import exchange_for, layout_for
+from course_lib.zero.parts import parts_for
 
 __all__ = ["Zero"]
 
@@ -22,7 +22,7 @@ class Zero(RealOptimizer):
             2 reduces it during backward, and keeps only a shard: `.grad` is None. 3 also keeps
             only a slice of the weights, and gathers each unit while it runs.
         partition: "flat" cuts every bucket evenly, through tensors, and needs an optimizer that
-            works element by element. "tensor" deals out whole tensors.
+            works element by element. "tensor" assigns whole tensors.
         bucket_bytes: gradients are sent once this many are ready. 0 sends each tensor alone. None
             means a sixteenth of the gradient, from 64 KiB to 25 MiB, or at stage 3 a unit.
         overlap: reduce during backward at either stage, and gather the new weights during the next
@@ -41,6 +41,8 @@ class Zero(RealOptimizer):
     No `.grad` ever holds the mean, so clip with this optimizer's own `clip_grad_norm_`.
     """
 
+    parts = staticmethod(parts_for)
+
     def __init__(
         self,
         model: nn.Module,
@@ -57,6 +59,17 @@ class Zero(RealOptimizer):
         ranks_per_node: int | None = None,
         **keywords: Any,
     ) -> None:
-        layout = layout_for(stage, partition, bucket_bytes, units, initialize, device)
-        exchange = exchange_for(stage, overlap, prefetch, ranks_per_node)
-        super().__init__(model, optimizer_class, exchange, layout, **keywords)
+        rule, exchange, layout, keywords = self.parts(
+            optimizer_class,
+            stage,
+            partition,
+            bucket_bytes,
+            overlap,
+            units,
+            prefetch,
+            initialize,
+            device,
+            ranks_per_node,
+            **keywords,
+        )
+        super().__init__(model, rule, exchange, layout, **keywords)

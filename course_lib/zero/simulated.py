@@ -9,13 +9,15 @@ from torch.optim import Optimizer
 
 from course_lib.optimizers import SimulatedOptimizer
 from course_lib.optimizers.layouts.sharded import Partition
-from course_lib.zero.layout import exchange_for, layout_for
+from course_lib.zero.parts import parts_for
 
 __all__ = ["SimulatedZero"]
 
 
 class SimulatedZero(SimulatedOptimizer):
     """`Zero` over `replicas`, a list with a model for each rank."""
+
+    parts = staticmethod(parts_for)
 
     def __init__(
         self,
@@ -33,6 +35,17 @@ class SimulatedZero(SimulatedOptimizer):
         ranks_per_node: int | None = None,
         **keywords: Any,
     ) -> None:
-        layout = layout_for(stage, partition, bucket_bytes, units, initialize, device)
-        exchange = exchange_for(stage, overlap, prefetch, ranks_per_node)
-        super().__init__(replicas, optimizer_class, exchange, layout, **keywords)
+        rule, exchange, layout, keywords = self.parts(
+            optimizer_class,
+            stage,
+            partition,
+            bucket_bytes,
+            overlap,
+            units,
+            prefetch,
+            initialize,
+            device,
+            ranks_per_node,
+            **keywords,
+        )
+        super().__init__(replicas, rule, exchange, layout, **keywords)

@@ -7,7 +7,9 @@ same calls in the same order as it does with no link. Hangs are therefore explai
 
 DDP waits for its collectives from C++, so each collective's request is ended by a thread of ours.
 Sends and receives are far more numerous, and only Python waits for them. So they keep gloo's own
-request, and it is `wait()` that sleeps.
+request, and it is `wait()` that sleeps: a thread for each would slow a busy rank by about half a
+millisecond. Calls are caught in torch's dispatcher, where those of Python and of C++ both pass, and
+only while a link is set, so a cluster with none pays nothing.
 """
 
 import functools

@@ -39,7 +39,10 @@ class Call:
 
 @dataclass(frozen=True)
 class Received:
-    """A rank's word that a `Call` has reached it, which a rank that is stopped never gives."""
+    """A rank's word that a `Call` has reached it, which a rank that is stopped never gives.
+
+    A small call fits in the socket's buffer, so nothing else tells a paused rank from a busy one.
+    """
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,9 @@
-"""Follow what the ranks print during a call, and show it labelled and in rank order."""
+"""Follow what the ranks print during a call, and show it labelled and in rank order.
+
+Ranks print to files, which catch C++ and child processes too, never block the writer, and outlive a
+crash. A preview is shown live and is then replaced by the whole output, so that what a notebook
+stores is the same on every run.
+"""
 
 import codecs
 import os

@@ -36,6 +36,7 @@ Replies = dict[int, Reply | None]  # by rank, in order of arrival; None from a r
 class Team:
     """Ranks that were started together. Creating one does not wait for them.
 
+    So they warm up while the learner reads, and if they cannot start, every real cell says why.
     A thread for each rank reads its socket, so an interrupt can never cut a reply in half.
     """
 

@@ -1,4 +1,8 @@
-"""The driver's side of watching: ask the ranks where they are, and decide when they are stuck."""
+"""The driver's side of watching: ask the ranks where they are, and decide when they are stuck.
+
+A deadlock needs every rank to be waiting or finished, with no progress, and with no thread that
+uses or queues for a core. Time alone never makes one, however starved the ranks are.
+"""
 
 import time
 from collections import deque

@@ -21,7 +21,6 @@ from course_lib.optimizers.guards.ddp import DdpGuard
 from course_lib.optimizers.guards.model import check_model, check_parts
 from course_lib.optimizers.guards.probe import check_can_be_sharded
 from course_lib.optimizers.layouts.layout import Layout, Replicated
-from course_lib.optimizers.recipe import NO_MODEL, Recipe
 from course_lib.optimizers.rules.choosing import rule_for
 from course_lib.optimizers.stage3.lockstep import Kind
 
@@ -56,8 +55,6 @@ class RealOptimizer(Engine):
         process_group: ProcessGroup | None = None,
         **keywords: Any,
     ) -> None:
-        if model is NO_MODEL:
-            raise Recipe(locals())
         group = RealGroup(process_group, collectives)
         self.rank, layout = group.rank, layout or Replicated()
         close_any_at_stage_3(model)

@@ -18,7 +18,6 @@ from course_lib.optimizers.guards.agreement import check_agree, describe
 from course_lib.optimizers.guards.model import check_model, check_parts
 from course_lib.optimizers.guards.probe import check_can_be_sharded
 from course_lib.optimizers.layouts.layout import Layout, Replicated
-from course_lib.optimizers.recipe import NO_MODEL, Recipe
 from course_lib.optimizers.rules.choosing import rule_for
 from course_lib.optimizers.stage3.lockstep import Kind
 from course_lib.threads import one_thread
@@ -47,8 +46,6 @@ class SimulatedOptimizer(Engine):
         process_group: object = None,
         **keywords: Any,
     ) -> None:
-        if replicas is NO_MODEL:
-            raise Recipe(locals())
         _check_by_rank("replicas", "model", replicas)
         N = len(replicas)
         if params is not None:

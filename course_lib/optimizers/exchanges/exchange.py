@@ -27,6 +27,7 @@ class Exchange(ExchangeFlags):
     real twin gets this rank's replica. The simulated one gets lists by rank, and must let a rank
     read another's data only through a simulated collective.
 
+    The twins are methods of one class, so that they share their settings and can be read together.
     An exchange's attributes are its settings, which all ranks must share. Whatever changes during
     training belongs in `replica.state`, where `memory()` and checkpoints find it. `flags.py` lists
     what else a subclass can say about itself.

@@ -1,5 +1,7 @@
 """What an exchange tells the engine about itself."""
 
+from typing import Any
+
 __all__: list[str] = []
 
 
@@ -40,3 +42,7 @@ class ExchangeFlags:
     is_linear = False
     ranks_per_node: int | None = None
     inner: "ExchangeFlags | None" = None
+
+    def shared_settings(self) -> dict[str, Any]:
+        """What all ranks must agree on."""
+        return vars(self)

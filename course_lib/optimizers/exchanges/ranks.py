@@ -41,7 +41,10 @@ class Ranks:
 
     @property
     def teams(self) -> Sequence["Ranks"]:
-        """Those that reduce their gradients together: each node, or else all the ranks."""
+        """Those that reduce their gradients together: each node, or else all the ranks.
+
+        Nodes that train apart each have a reducer, since they may use different parameters.
+        """
         return [self] if self.exchange.inner is None else self.nodes
 
     def working(self) -> AbstractContextManager[None]:

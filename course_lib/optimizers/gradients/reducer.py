@@ -12,6 +12,10 @@ have changed by then, all the ranks send theirs again.
 
 At stage 3 the ranks are known to run the same units in the same order, so there a unit's buckets
 start when backward leaves it, whether or not they are full.
+
+Under reentrant activation checkpointing, a shared weight's gradient can grow after its bucket has
+left, and is then reduced in two parts. A simulated rank gives up each bucket at the same moment as
+a real one, so that the parts, and so the bits, are the same.
 """
 
 import warnings

@@ -92,7 +92,7 @@ def describe(replica: Replica, collectives: Algorithm | None) -> Facts:
     for index, name in enumerate(replica.names):
         facts[f"the optimizer's tensor {index}"] = f"{name} in group {replica.group_of[index]}"
     settings: dict[str, Any] = {"the exchange's class": type(replica.exchange).__name__}
-    settings |= vars(replica.exchange) | vars(replica.layout) | replica.rule.settings
+    settings |= replica.exchange.shared_settings() | vars(replica.layout) | replica.rule.settings
     for number, group in enumerate(replica.groups):
         settings |= {f"group {number}'s {key}": v for key, v in hyperparameters(group).items()}
     settings["master_weights"] = replica.master_weights

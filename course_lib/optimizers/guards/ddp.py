@@ -1,14 +1,16 @@
 """Notice a DistributedDataParallel (DDP) wrapper that the optimizer was never shown.
 
 Training frameworks wrap the model themselves, and hand the optimizer the model inside. DDP and the
-optimizer would then both reduce the gradients. Nothing on a model says that it is wrapped, so we
-ask torch to tell us whenever a module is put inside another, and remember the wrappers. A wrapper
-does no harm until it runs, so that is when we object.
+optimizer would then both reduce the gradients. Nothing on a model says that it is wrapped, so the
+first real optimizer looks for the wrappers that exist, and asks torch to report any later ones. A
+wrapper does no harm until it runs, so that is when we object.
 """
 
+import gc
 import warnings
 import weakref
 from collections.abc import MutableMapping
+from functools import cache
 
 import torch
 from torch import nn
@@ -49,14 +51,14 @@ class DdpGuard:
         self._hooks: weakref.WeakKeyDictionary[nn.Module, RemovableHandle]
         self._hooks = weakref.WeakKeyDictionary()
         weakref.finalize(self, _remove, self._hooks)
+        _follow_wrappers()
         _guards.add(self)
         self.watch_all()
 
     def watch_all(self) -> None:
         for wrapper in list(_wrappers):
-            if wrapper is not self._replica.model and hasattr(
-                wrapper, "module"
-            ):  # AdaCons takes one
+            # AdaCons can be given a wrapper as its model.
+            if wrapper is not self._replica.model and hasattr(wrapper, "module"):
                 self.watch(wrapper, wrapper.module)
 
     def watch(self, wrapper: DistributedDataParallel, model: nn.Module) -> None:
@@ -115,4 +117,8 @@ def _on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None
             guard.watch(parent, child)
 
 
-nn.modules.module.register_module_module_registration_hook(_on_submodule)
+@cache
+def _follow_wrappers() -> None:
+    """Once in a process, since it looks at every object, and torch's hook is for all modules."""
+    _wrappers.update(o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel))
+    nn.modules.module.register_module_module_registration_hook(_on_submodule)

@@ -2,7 +2,8 @@
 
 A rank's inner optimizer sees only the pieces that the rank owns. That is right only if stepping the
 pieces apart gives what stepping everything together gives. A name cannot tell us that, so we step
-two tiny matrices both ways, and compare.
+two tiny matrices both ways, and compare. An optimizer that cannot be tried so is refused,
+unless its class vouches for itself.
 """
 
 import copy
@@ -21,12 +22,17 @@ from course_lib.optimizers.rules.sharded_rule import ShardedTorchRule
 
 __all__: list[str] = []
 
-Need = Literal["whole tensors", "all tensors"]
+Need = Literal["whole tensors", "all tensors", "unknown"]
 Build = Callable[[list[Tensor]], Optimizer]
+Share = Callable[[list[Tensor]], list[list[Tensor]]]
 
 _STEPS = 6
 _LEAST_LR = 0.1  # a warm-up may start from 0, and a tiny step would drown in rounding
 _TOLERANCE = 1e-3  # as a share of the largest change of a weight
+_VOUCH = (
+    'If you know that it steps each element by itself, or each tensor under partition="tensor", '
+    "give its class `shardable = True`. Otherwise use DataParallelOptimizer."
+)
 
 
 def check_can_be_sharded(replica: Replica, groups: Sequence[Mapping[str, Any]]) -> None:
@@ -37,8 +43,14 @@ def check_can_be_sharded(replica: Replica, groups: Sequence[Mapping[str, Any]]) 
     optimizer_class, keywords, partition = rule.optimizer_class, rule.keywords, layout.partition
     if getattr(optimizer_class, "shardable", False):
         return
-    needs = {find_need(optimizer_class, keywords, hyperparameters(group)) for group in groups}
-    if "all tensors" in needs:
+    device = torch.device("cpu") if replica.device.type == "meta" else replica.device
+    needs = {find_need(optimizer_class, keywords, hyperparameters(g), device) for g in groups}
+    if "unknown" in needs:
+        problem = (
+            "fails on two tiny matrices, or steps them differently each time, so Zero cannot tell "
+            f"whether it can be sharded. {_VOUCH}"
+        )
+    elif "all tensors" in needs:
         problem = (
             "steps each tensor in a way that depends on the others, so it cannot take the share "
             "that one rank owns. Use DataParallelOptimizer, which keeps it whole. If it "
@@ -62,12 +74,15 @@ def check_can_be_sharded(replica: Replica, groups: Sequence[Mapping[str, Any]]) 
 
 
 def find_need(
-    optimizer_class: type[Optimizer], keywords: Mapping[str, Any], group: Mapping[str, Any]
+    optimizer_class: type[Optimizer],
+    keywords: Mapping[str, Any],
+    group: Mapping[str, Any],
+    device: torch.device,
 ) -> Need | None:
     """What the optimizer must see at once, with this group's hyperparameters.
 
-    None means that it works element by element, or that the trial could not tell: it may step at
-    random, or refuse small tensors on the CPU.
+    None means that it works element by element. The trial is on the model's device, since some
+    settings work on no other.
     """
 
     def build(tensors: list[Tensor]) -> Optimizer:
@@ -77,13 +92,22 @@ def find_need(
             optimizer.param_groups[0]["lr"] = max(lr, _LEAST_LR)
         return optimizer
 
-    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-        together = _try(build, lambda w: [w])
-        if together is None or not _agree(together, _try(build, lambda w: [w])):
-            return None
-        if not _agree(together, _try(build, lambda w: [[matrix] for matrix in w])):
+    def trial(share: Share) -> Tensor | None:
+        return _try(build, share, device)
+
+    gpus = [] if device.type == "cpu" else [device]
+    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(gpus):
+        try:
+            build([torch.zeros(4, 6, device=device, requires_grad=True)])
+        except Exception as error:  # most often a wrong setting, which its own message names
+            error.add_note(f"Zero was trying whether it can be sharded, on a tiny matrix. {_VOUCH}")
+            raise
+        together = trial(lambda w: [w])
+        if together is None or not _agree(together, trial(lambda w: [w])):
+            return "unknown"
+        if not _agree(together, trial(lambda w: [[matrix] for matrix in w])):
             return "all tensors"
-        if not _agree(together, _try(build, _slices)):
+        if not _agree(together, trial(_slices)):
             return "whole tensors"
     return None
 
@@ -92,12 +116,12 @@ def _slices(matrices: list[Tensor]) -> list[list[Tensor]]:
     return [[piece for matrix in matrices for piece in matrix.view(-1).split([7, 17])]]
 
 
-def _try(build: Build, share: Callable[[list[Tensor]], list[list[Tensor]]]) -> Tensor | None:
+def _try(build: Build, share: Share, device: torch.device) -> Tensor | None:
     """How far the weights move, with an optimizer for each list of views that `share` makes."""
     generator = torch.Generator().manual_seed(0)
     start, trend, *noise = torch.randn(
         2 + _STEPS, 2, 4, 6, generator=generator, dtype=torch.float64, device="cpu"
-    )
+    ).to(device)
     trend[1] *= 10  # so that a norm over both matrices differs from each one's own
     weights = [matrix.clone() for matrix in start]
     try:

@@ -26,12 +26,12 @@ class AdamSettings:
     @classmethod
     def of(cls, group: Mapping[str, Any]) -> Self:
         """From a parameter group."""
-        return cls(**cls.pick(group))
+        return cls(**cls.take_from(dict(group)))
 
     @classmethod
-    def pick(cls, values: Mapping[str, Any], *others: str) -> dict[str, Any]:
-        """Those of `values` that are these settings, and any `others`."""
-        return {name: values[name] for name in (*(f.name for f in fields(cls)), *others)}
+    def take_from(cls, keywords: dict[str, Any], *others: str) -> dict[str, Any]:
+        """Remove these settings, and any `others`, from `keywords`, and return them."""
+        return {name: keywords.pop(name) for name in (*(f.name for f in fields(cls)), *others)}
 
     def _rules(self) -> Rules:
         is_pair = isinstance(self.betas, Sized) and len(self.betas) == 2

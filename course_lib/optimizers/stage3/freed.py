@@ -1,7 +1,8 @@
 """Keep a program from reading weights that have been freed.
 
-A freed parameter keeps its shape, but it has no values, so it is given a class that refuses to be
-read. It is still the same object, so the model and the parameter groups still refer to it.
+A freed parameter keeps its shape, but it has no values, and torch would crash on reading its empty
+storage. So it is given a class that refuses to be read. It is still the same object, so the model,
+its tied weights and the parameter groups still refer to it.
 """
 
 import weakref

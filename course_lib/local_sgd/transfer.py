@@ -10,7 +10,7 @@ from course_lib.collectives.trace import kept_together
 __all__: list[str] = []
 
 
-class Journey:
+class Transfer:
     """Starts an operation of so many `phases`, each of which can start only when the last ends.
 
     The phases start at even intervals, counted in steps and never by the clock. So every rank
@@ -25,7 +25,7 @@ class Journey:
         self._start_next_phase()
 
     def keep_pace(self, steps: int, delay: int) -> None:
-        """`steps` have been taken, of the `delay` that the whole journey has."""
+        """`steps` have been taken, of the `delay` that the whole transfer has."""
         while not self._has_ended and self._started <= steps * self._phases // delay:
             self._start_next_phase()
 
