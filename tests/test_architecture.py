@@ -1,3 +1,5 @@
+"""The rules of docs/architecture.md, read off the source. Each check is also shown a breach."""
+
 import ast
 import graphlib
 import importlib
@@ -7,7 +9,6 @@ import pytest
 
 from tests.support import ROOT, python
 
-LIBRARY = ROOT / "course_lib"
 ALGORITHMS = ["data_parallel", "zero", "shampoo", "local_sgd", "adacons", "muon", "soap"]
 # A package may import only from those in the rows above its own.
 LAYERS = [
@@ -23,74 +24,104 @@ LAYERS = [
     ["assignments"],
     ["grading"],
     ["cli"],
+    ["__main__"],
 ]
-LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
-MODULES = sorted(path for path in LIBRARY.rglob("*.py") if path.parent != LIBRARY)
+ENGINE_LAYERS = ["saved", "layouts", "rules", "exchanges", "gradients", "stage3"]
+ENGINE_LAYERS += ["checkpoints", "guards", "engine"]
+WITH_TWINS = {"collectives", "optimizers", "compression", *ALGORITHMS}
+
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): (
+        path.read_text(encoding="utf-8")
+    )
+    for path in sorted((ROOT / "course_lib").rglob("*.py"))
+}
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def imports(source):
+    """The library's modules that `source` imports anywhere, even only for its types."""
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (alias.name for alias in node.names if alias.name in SOURCES)
+        elif isinstance(node, ast.ImportFrom) and node.module in SOURCES:
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in SOURCES else node.module for name in names)
 
 
-def test_imports_point_one_way():
-    for path in MODULES:
-        package = path.relative_to(LIBRARY).parts[0]
-        used = {name.split(".")[1] for name in imports(path) if name.startswith("course_lib.")}
-        assert all(LEVEL[other] < LEVEL[package] for other in used - {package}), path
+def upward_imports(sources, package, layers):
+    level = {name: number for number, names in enumerate(layers) for name in names}
+
+    def part(module):
+        return module.removeprefix(f"{package}.").partition(".")[0]
+
+    return [
+        (module, other)
+        for module, source in sources.items()
+        for other in imports(source)
+        if module.startswith(f"{package}.") and other.startswith(f"{package}.")
+        if part(other) != part(module) and level[part(other)] >= level[part(module)]
+    ]
 
 
-@pytest.mark.parametrize("package", ["collectives", "optimizers", *ALGORITHMS])
-def test_the_twins_keep_apart(package):
-    forbidden = ("torch.distributed", "threading", ".real")
-    simulated, real = (list(imports(LIBRARY / package / f"{t}.py")) for t in ("simulated", "real"))
-    assert not [name for name in simulated if any(word in name for word in forbidden)]
-    assert not [name for name in real if "simulated" in name.lower()]
+@pytest.mark.parametrize(
+    ("package", "layers", "low", "high"),
+    [
+        ("course_lib", LAYERS, "zero.real", "views"),
+        ("course_lib.optimizers", [[name] for name in ENGINE_LAYERS], "rules.rule", "engine.real"),
+    ],
+    ids=["library", "optimizers"],
+)
+def test_imports_point_one_way(package, layers, low, high):
+    assert upward_imports(SOURCES, package, layers) == []
+    assert upward_imports({f"{package}.{low}": f"import {package}.{high}"}, package, layers)
+
+
+def circle(sources):
+    try:
+        graph = {module: set(imports(source)) - {module} for module, source in sources.items()}
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    assert circle(SOURCES) is None
+    for_a_type = "if TYPE_CHECKING:\n    from course_lib.optimizers import Replica"
+    assert circle(SOURCES | {"course_lib.optimizers.layouts.layout": for_a_type})
+
+
+def mixed_twins(module, source):
+    """The functions in which one twin uses the other's collectives."""
+    of_real = {"real", "background", "dist"}
+    tree, found = ast.parse(source), []
+    for outer in tree.body:
+        for function in outer.body if isinstance(outer, ast.ClassDef) else [outer]:
+            if isinstance(function, ast.FunctionDef) and function.name != "as_twins":
+                where = f"{module} {getattr(outer, 'name', '')} {function.name}".lower()
+                used = {
+                    node.value.id
+                    for node in ast.walk(function)
+                    if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)
+                }
+                is_simulated = "simulated" in where or module.endswith("collectives.wide")
+                if used & (of_real if is_simulated else {"simulated", "wide"}):
+                    found.append(f"{module}:{function.name}")
+    return found
 
 
 def test_no_twin_calls_the_others_collectives():
-    """Exchanges and plain twins keep both in one file, so this looks at each function."""
-    of_real = {"real", "background", "dist"}
-    names = ("plain.py", "exchange.py", "mean.py", "owners.py", "hybrid.py", "streaming.py")
-    names += ("plain_nodes.py", "plain_diloco.py")
-    paths = [p for p in MODULES if p.name in names or p.parent.name == "compression"]
-    functions = [
-        node
-        for path in paths
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        if isinstance(node, ast.FunctionDef) and node.name != "as_twins"
-    ]
-    assert len(functions) > 30
-    for function in functions:
-        names = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
-        is_simulated = function.name.startswith("simulated_")
-        assert not names & (of_real if is_simulated else {"simulated"}), function.name
+    ours = {m: source for m, source in SOURCES.items() if {*m.split(".")[1:2]} & WITH_TWINS}
+    assert [name for module in ours for name in mixed_twins(module, ours[module])] == []
+    assert mixed_twins("plain", "def step(x): return simulated.all_reduce([x])")
+    assert mixed_twins("exchange", "class A:\n def simulated_step(x): return real.all_reduce(x[0])")
 
 
 def test_only_the_real_group_sends_tensors():
-    sends = re.compile(r"dist\.(i?send|i?recv|batch_isend|broadcast|reduce|all_(?!gather_object))")
-    packages = {"collectives", "optimizers", "compression", *ALGORITHMS}
-    senders = {
-        path.name
-        for path in MODULES
-        if path.relative_to(LIBRARY).parts[0] in packages
-        and sends.search(path.read_text(encoding="utf-8"))
-    }
-    assert senders == {"real_group.py"}
-
-
-def test_an_algorithms_modules_do_not_import_each_other_in_a_circle():
-    for package in ALGORITHMS:
-        graph = {
-            f"course_lib.{package}.{path.stem}": {
-                part for name in imports(path) for part in (name, name.rpartition(".")[0])
-            }
-            for path in (LIBRARY / package).glob("*.py")
-        }
-        assert list(graphlib.TopologicalSorter(graph).static_order())
+    calls = r"i?send|i?recv|batch_isend_irecv|broadcast|reduce\w*|all_\w+|gather|scatter"
+    sends = re.compile(rf"\b(dist|process_group)\.(?!\w+_object)({calls})\b")
+    senders = {m for m in SOURCES if {*m.split(".")[1:2]} & WITH_TWINS and sends.search(SOURCES[m])}
+    assert senders == {"course_lib.collectives.real_group"}
 
 
 def test_importing_an_algorithm_loads_nothing_of_the_notebook():
@@ -101,7 +132,5 @@ def test_importing_an_algorithm_loads_nothing_of_the_notebook():
 
 
 def test_every_module_declares_exports_that_exist():
-    for path in MODULES:
-        name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-        module = importlib.import_module(name)
-        assert all(hasattr(module, export) for export in module.__all__), name
+    modules = [importlib.import_module(name) for name in SOURCES if "__main__" not in name]
+    assert [(m, name) for m in modules for name in m.__all__ if not hasattr(m, name)] == []

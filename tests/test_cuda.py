@@ -20,8 +20,8 @@ from course_lib.experiments import digits_mlp, train_simulated
 from course_lib.experiments.training.methods import all_methods
 from tests.collectives.test_real import SHAPES, assert_twins_agree, draw, on_a_rank
 from tests.optimizers import scenarios
+from tests.optimizers.checkpoints.test_state_dicts import resume, save_after
 from tests.optimizers.kinds import KINDS
-from tests.optimizers.test_checkpoints import resume, save_after
 from tests.optimizers.worlds import play, play_real, public
 from tests.zero.test_step import ADAM, by_step, problem, train_on_a_rank
 from tests.zero.test_step import train_simulated as simulate_steps

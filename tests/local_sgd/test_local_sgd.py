@@ -12,9 +12,9 @@ from course_lib import compare
 from course_lib.collectives import Trace
 from course_lib.experiments import by_step, digits_conv, digits_mlp, train_plain, train_simulated
 from course_lib.local_sgd import LocalSGD, QuadraticRule, SimulatedLocalSGD
+from tests.optimizers.checkpoints.test_state_dicts import resume, save_after, through_a_file
 from tests.optimizers.kinds import KINDS
 from tests.optimizers.scenarios import layers, net
-from tests.optimizers.test_checkpoints import resume, save_after, through_a_file
 from tests.optimizers.worlds import play, play_real, public
 from tests.support import reference, replay, replay_simulated
 

@@ -13,10 +13,10 @@ from course_lib.compression import PowerSGD, Quantize, TopK
 from course_lib.experiments import deep_linear
 from course_lib.local_sgd import Global, LocalSGD, QuadraticRule, cut_into_fragments, plan_flights
 from course_lib.threads import one_thread
-from tests.optimizers import test_checkpoints, test_folders
+from tests.optimizers.checkpoints import test_folders, test_state_dicts
+from tests.optimizers.exchanges.test_nodes import around, hybrid
 from tests.optimizers.kinds import ADAMW, KINDS, LOCAL, NESTEROV, SGD, Kind, StreamingOracle
 from tests.optimizers.scenarios import SCENARIOS, net
-from tests.optimizers.test_nodes import around, hybrid
 from tests.optimizers.worlds import World, assert_all_agree, play, play_real, public
 from tests.support import WORLD_SIZES
 
@@ -71,19 +71,19 @@ def test_one_fragment_with_no_delay_is_diloco_to_the_bit(outer):
         world.train(range(7))
 
     kind = Kind(*LOCAL, ADAMW | {"schedule": 2, "outer": outer, "average_state": "exp_avg"})
-    released, ours = (play(partial(scenario, as_modules=m), kind, "simulated", 3) for m in (0, 1))
-    assert released[1] != ours[1]  # they took different paths
-    compare(public(released[0]), public(ours[0])).check(identical=True)
+    plain, ours = (play(partial(scenario, as_modules=m), kind, "simulated", 3) for m in (0, 1))
+    assert plain[1] != ours[1]  # they took different paths
+    compare(public(plain[0]), public(ours[0])).check(identical=True)
 
 
 @pytest.mark.parametrize("compress", [None, Quantize(4), PowerSGD(1)], ids=repr)
 @pytest.mark.parametrize("steps", [4, 5, 9])
 def test_a_checkpoint_in_mid_flight_resumes_to_the_same_bits(ranks, tmp_path, compress, steps):
     kind = streaming(compress=compress, keep_local=0.5)
-    logs, _ = play_real(ranks(3), test_checkpoints.save_after(steps), kind)
+    logs, _ = play_real(ranks(3), test_state_dicts.save_after(steps), kind)
     saved = logs[0][steps]["public"]
     assert bool(saved[1]["streaming"]["leaving"]) == (steps != 9)
-    resumed, _ = play_real(ranks(3), test_checkpoints.resume(saved, steps), kind)
+    resumed, _ = play_real(ranks(3), test_state_dicts.resume(saved, steps), kind)
     compare([log[steps + 1 :] for log in logs], resumed).check(identical=True)
 
     logs, _ = play(
@@ -169,6 +169,7 @@ def test_ranks_whose_weights_were_set_differently_are_told_so(ranks):
 
     play_real(ranks(3), scenario, streaming(compress=TopK(), outer=None))
     play(scenario, streaming(), "simulated", 3)
+    play(scenario, KINDS["diloco"], "simulated", 3)
 
 
 @pytest.mark.parametrize(

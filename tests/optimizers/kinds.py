@@ -436,3 +436,17 @@ KINDS = {
         sharded=False,
     ),
 }
+
+# The kinds in one family go through the same exchange at the same times. See conftest.py.
+FAMILIES = [
+    ["data parallel"],
+    ["top k", "quantize", "power sgd"],
+    ["zero 1 flat", "zero 1 tensor", "zero 1 overlap"],
+    ["zero 2 flat", "zero 2 flat adamw", "zero 2 tensor", "zero 2 overlap", "zero in nodes"],
+    ["zero 3 flat", "zero 3 tensor"],
+    ["shampoo", "shampoo by tensor", "shampoo overlap", "soap", "soap overlap"],
+    ["muon", "muon overlap"],
+    ["local sgd", "diloco"],
+    ["streaming", "compressed diloco"],
+    ["adacons", "adacons overlap", "adacons two pass"],
+]

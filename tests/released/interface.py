@@ -2,11 +2,11 @@
 
 The promise covers the names that the README and the user's manual show, the names that the lessons
 import, and the flags of the commands. At a release, `python -m tests.released.interface` pins them.
+It knows a class's member by its name alone, so remove any pin that is there by coincidence.
 """
 
 import argparse
 import ast
-import dataclasses
 import functools
 import importlib
 import inspect
@@ -43,8 +43,8 @@ def describe(name):
     is_ours = getattr(value, "__module__", "").startswith("course_lib")
     if not is_ours or not (inspect.isroutine(value) or inspect.isclass(value)):
         return None
-    if path == "Replica":
-        return None  # only the engine builds one
+    if path in ("Replica", "Run", "Trial") or module.startswith("course_lib.views"):
+        return None  # the manual shows no call of these, so only their names are promised
     try:
         return [_parameter(p) for p in inspect.signature(value).parameters.values()]
     except ValueError:  # an exception with no constructor of its own
@@ -60,12 +60,9 @@ def _parameter(p):
 
 @functools.cache
 def _instance_attributes(cls):
-    names = (
-        {field.name for field in dataclasses.fields(cls)}
-        if dataclasses.is_dataclass(cls)
-        else set()
-    )
+    names = set()
     for base in _our_bases(cls):
+        names |= inspect.get_annotations(base).keys()
         for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(base)))):
             is_stored = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
             if is_stored and getattr(node.value, "id", "") == "self":

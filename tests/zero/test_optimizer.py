@@ -1,9 +1,7 @@
 """What is particular to `Zero`. The common suite is in tests/optimizers."""
 
 import itertools
-import sys
 from functools import partial
-from types import ModuleType
 
 import pytest
 import torch
@@ -23,8 +21,8 @@ from course_lib.experiments import (
     train_simulated,
 )
 from course_lib.zero import SimulatedZero, Zero, assign_tensors
+from tests.optimizers.checkpoints.test_state_dicts import through_a_file
 from tests.optimizers.scenarios import net
-from tests.optimizers.test_checkpoints import through_a_file
 
 INNER = {
     optim.SGD: {"lr": 0.1, "momentum": 0.9},
@@ -194,15 +192,3 @@ def test_whole_tensors_go_in_order_to_the_emptiest_rank():
 def test_refusals(inner, keywords, message):
     with pytest.raises(ValueError, match=message):
         Zero(net(), inner, **keywords)
-
-
-@pytest.mark.parametrize("stage", [1, 2])
-def test_a_framework_that_cannot_clip_the_shards_is_named(monkeypatch, recwarn, stage):
-    monkeypatch.setitem(sys.modules, "accelerate", framework := ModuleType("accelerate"))
-    exec("def step(optimizer): optimizer.step()", vars(framework))
-    Zero(net(), optim.SGD, stage).step()
-    optimizer = Zero(net(), optim.SGD, stage)
-    for _ in range(2):
-        framework.step(optimizer)
-    messages = [str(warning.message) for warning in recwarn]
-    assert ["Trainer) clips gradients through .grad" in m for m in messages] == [True] * (stage - 1)

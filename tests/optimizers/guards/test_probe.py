@@ -33,6 +33,7 @@ def projected(p, _):
     return p.grad.sign() * (0.5 if is_square else 1)
 
 
+FAILS_WHEN_TINY = home_made(lambda p, _: p.grad.view(-1, 5).view(p.shape))
 BY_NORM = home_made(lambda p, _: p.grad * p.norm() / p.grad.norm())
 BY_WHOLE_NORM = home_made(lambda p, used: p.grad / sum(q.grad.square().sum() for q in used).sqrt())
 
@@ -42,7 +43,8 @@ BY_WHOLE_NORM = home_made(lambda p, used: p.grad / sum(q.grad.square().sum() for
     [
         *((getattr(optim, name), None) for name in ELEMENT_WISE),
         (home_made(lambda p, _: p.grad.sign(), name="Lamb"), None),
-        (home_made(lambda p, _: p.grad + torch.randn_like(p)), None),
+        (home_made(lambda p, _: p.grad + torch.randn_like(p)), "unknown"),
+        (FAILS_WHEN_TINY, "unknown"),
         (optim.Adafactor, "whole tensors"),
         (optim.Muon, "whole tensors"),
         (BY_NORM, "whole tensors"),
@@ -54,7 +56,7 @@ BY_WHOLE_NORM = home_made(lambda p, used: p.grad / sum(q.grad.square().sum() for
 @pytest.mark.parametrize("keywords", [{}, {"lr": 1e-12}])
 def test_what_an_optimizer_needs(inner, need, keywords):
     random_state = torch.get_rng_state()
-    assert find_need(inner, keywords, {}) == need
+    assert find_need(inner, keywords, {}, torch.device("cpu")) == need
     assert torch.equal(random_state, torch.get_rng_state())
 
 
@@ -65,6 +67,22 @@ def test_the_refusal_says_what_would_work():
     SimulatedZero(replicas, BY_NORM, partition="tensor")
     with pytest.raises(ValueError, match=r"depends on the others.*DataParallelOptimizer"):
         SimulatedZero(replicas, BY_WHOLE_NORM, partition="tensor")
+
+
+def test_what_cannot_be_tried_is_refused_until_its_class_vouches_for_it():
+    replicas = [nn.Linear(5, 2, bias=False) for _ in range(2)]
+    with pytest.raises(ValueError, match=r"Mine fails on two tiny matrices.*shardable = True"):
+        SimulatedZero(replicas, FAILS_WHEN_TINY)
+    optimizer = SimulatedZero(replicas, type("Sure", (FAILS_WHEN_TINY,), {"shardable": True}), lr=1)
+    before = replicas[1].weight.detach().clone()
+    optimizer.backward([replica(torch.ones(5)).sum() for replica in replicas])
+    optimizer.step()
+    assert torch.equal(replicas[1].weight, before - 1)
+
+
+def test_a_wrong_setting_keeps_its_own_error():
+    with pytest.raises(TypeError, match="unexpected keyword argument 'rate'"):
+        Zero(nn.Linear(3, 3), optim.SGD, rate=0.1)
 
 
 def test_one_rank_that_cuts_nothing_is_only_warned():

@@ -1,7 +1,7 @@
 """`save` and `load`, for every optimizer.
 
-`python -m tests.optimizers.test_folders` stores a folder in the current format for each name in
-`RELEASED` that has none. It never replaces one.
+`python -m tests.optimizers.checkpoints.test_folders` stores a folder in the current format for each
+name in `RELEASED` that has none. It never replaces one.
 """
 
 import itertools

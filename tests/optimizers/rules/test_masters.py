@@ -13,9 +13,9 @@ from course_lib.collectives import Trace
 from course_lib.data_parallel import DataParallelOptimizer, SimulatedDataParallelOptimizer
 from course_lib.optimizers import GradScaler
 from course_lib.zero import SimulatedZero, Zero, memory_per_rank
+from tests.optimizers.checkpoints.test_state_dicts import through_a_file
 from tests.optimizers.kinds import ADAMW, Kind
 from tests.optimizers.scenarios import Scale, net
-from tests.optimizers.test_checkpoints import through_a_file
 from tests.optimizers.worlds import World, play, play_real, public
 
 SIXTEEN_BITS = [torch.bfloat16, torch.float16]

@@ -1,6 +1,7 @@
 """Two levels: `Zero` sharded within nodes, and `LocalSGD` around a sharded optimizer."""
 
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 
 from course_lib import compare
 from course_lib.adacons import AdaCons
-from course_lib.collectives import SimulatedGroup, Trace
+from course_lib.collectives import RealGroup, RealNodes, SimulatedGroup, Trace
 from course_lib.compression import PowerSGD, Quantize, TopK
 from course_lib.data_parallel import DataParallelOptimizer
 from course_lib.experiments import deep_linear
@@ -19,13 +20,15 @@ from course_lib.muon import Muon
 from course_lib.optimizers import load_whole, save
 from course_lib.shampoo import Shampoo
 from course_lib.soap import Soap
+from course_lib.torch_internals import timeout_of
 from course_lib.zero import SimulatedZero, Zero
-from tests.optimizers import kinds, scenarios, test_checkpoints, test_folders, test_masters
+from tests.optimizers import kinds, scenarios
+from tests.optimizers.checkpoints import test_folders, test_state_dicts
+from tests.optimizers.engine.test_training import REFUSED_AT_STAGE_3
 from tests.optimizers.kinds import ADAMW, LOCAL, NESTEROV, SGD, Kind, StreamingOracle
+from tests.optimizers.rules import test_masters
 from tests.optimizers.scenarios import SCENARIOS, net, ordinary
-from tests.optimizers.test_training import REFUSED_AT_STAGE_3
 from tests.optimizers.worlds import World, assert_all_agree, play, play_real, public
-from tests.support import slow
 
 
 def hybrid(**keywords):
@@ -46,11 +49,11 @@ def around(inner, oracle=kinds.MeanOracle, **keywords):
 
 BY_TENSOR = SGD | {"partition": "tensor"}
 LEVELS = {
-    "zero 2 in nodes": hybrid(bucket_bytes=100),
+    "hsdp 2": hybrid(bucket_bytes=100),
     "around zero 3": around(Zero, **ADAMW, stage=3),
-    "zero 1 in nodes": hybrid(stage=1, partition="tensor"),
-    "zero 2 in nodes, overlap": hybrid(overlap=True, bucket_bytes=0),
-    "zero 3 in nodes": hybrid(stage=3),
+    "hsdp 1": hybrid(stage=1, partition="tensor"),
+    "hsdp 2, overlap": hybrid(overlap=True, bucket_bytes=0),
+    "hsdp 3": hybrid(stage=3),
     "around zero 1": around(Zero, **SGD, stage=1, outer=None),
     "around zero 2, streaming": around(Zero, **SGD, overlap=True, delay=1, keep_local=0.5),
     "around zero 2, top k": around(Zero, **BY_TENSOR, compress=TopK(0.3), delay=1),
@@ -60,10 +63,16 @@ LEVELS = {
     "around muon": around(Muon, kinds.MuonOracle, **kinds.MUON),
     "around soap": around(Soap, kinds.SoapOracle, **kinds.SOAP),
 }
-QUICK = ["zero 2 in nodes", "around zero 3"]
+QUICK = ["hsdp 2", "around zero 3"]
+FAMILIES = [
+    ["hsdp 1", "hsdp 2", "hsdp 2, overlap", "hsdp 3"],
+    ["around zero 1", "around zero 2, streaming", "around zero 3", "around data parallel"],
+    ["around zero 2, top k", "around zero 2, power sgd"],
+    ["around shampoo", "around muon", "around soap"],
+]
 
 
-@pytest.fixture(params=[*QUICK, *slow(*(name for name in LEVELS if name not in QUICK))])
+@pytest.fixture(params=LEVELS)
 def kind(request):
     return LEVELS[request.param]
 
@@ -96,8 +105,8 @@ def test_scenario(ranks, kind, name):
 
 
 def test_resuming_gives_the_same_bits(ranks, kind, tmp_path):
-    logs, _ = play_real(ranks(4), test_checkpoints.save_after(3), kind)
-    resumed = test_checkpoints.resume(logs[0][3]["public"], 3)
+    logs, _ = play_real(ranks(4), test_state_dicts.save_after(3), kind)
+    resumed = test_state_dicts.resume(logs[0][3]["public"], 3)
     compare([log[4:] for log in logs], play_real(ranks(4), resumed, kind)[0]).check(identical=True)
 
     folder = {"folder": tmp_path, "dtype": torch.bfloat16}
@@ -165,7 +174,7 @@ def test_native_collectives_in_a_subgroup(ranks, name):
 
 @pytest.mark.parametrize("n", [1, 2, 3, 4])
 @pytest.mark.parametrize("nodes", [2, 3])
-@pytest.mark.parametrize("name", ["zero 2 in nodes", "around zero 3", "around shampoo"])
+@pytest.mark.parametrize("name", ["hsdp 2", "around zero 3", "around shampoo"])
 def test_one_all_reduce_of_the_model_crosses_between_nodes(name, nodes, n):
     world = World(LEVELS[name], "simulated", nodes * n).build(lambda: deep_linear(3, 96))
     large = {"block_size": 48} if "shampoo" in name else {"bucket_bytes": None}
@@ -177,6 +186,24 @@ def test_one_all_reduce_of_the_model_crosses_between_nodes(name, nodes, n):
     leaving = [e for e in trace.events if len({rank // n for rank in e.group}) > 1]
     one_all_reduce = 2 * (nodes - 1) * sum(p.numel() * 8 for p in world.models[0].parameters())
     assert 1 <= Trace(leaving).total_bytes / one_all_reduce <= 1.02
+
+
+@pytest.mark.parametrize("members", [None, [0, 1, 2, 3]], ids=["world", "another group"])
+def test_the_groups_of_nodes_are_a_mesh_with_their_parents_timeout(ranks, members):
+    def job():
+        parent = members and dist.new_group(members, timedelta(seconds=47))
+        nodes = RealNodes(RealGroup(parent), 2)
+        expected = timeout_of(parent or dist.group.WORLD)
+        for group in (nodes.within, nodes.across):
+            assert timeout_of(group.process_group) == expected < timedelta(minutes=30)
+        return nodes.within.members, nodes.across.members
+
+    assert ranks(4).run(job) == [
+        ((0, 1), (0, 2)),
+        ((0, 1), (1, 3)),
+        ((2, 3), (0, 2)),
+        ((2, 3), (1, 3)),
+    ]
 
 
 def test_a_plain_class_is_data_parallel_within_a_node():
@@ -198,6 +225,11 @@ def test_blocks_of_shampoo_can_be_compressed(ranks, compress):
 ZERO = partial(Zero, optimizer_class=torch.optim.SGD)
 
 
+class WithItsOwnConstructor(Zero):
+    def __init__(self, model, optimizer_class):
+        super().__init__(model, optimizer_class, lr=0.5)
+
+
 @pytest.mark.parametrize(
     ("inner", "keywords", "message"),
     [
@@ -217,7 +249,8 @@ ZERO = partial(Zero, optimizer_class=torch.optim.SGD)
         (partial(torch.optim.SGD, lr=0.1), {}, "must be an optimizer class"),
         (Zero, {}, r"Give LocalSGD partial\(Zero, optimizer_class="),
         (ZERO, {"average_state": True}, "average_state must be names"),
-        (lambda model: None, {}, "does not build one of the optimizers"),
+        (lambda model: None, {}, "must be an optimizer class"),
+        (partial(WithItsOwnConstructor, optimizer_class=torch.optim.SGD), {}, "around WithItsOwn"),
     ],
 )
 def test_a_combination_that_cannot_work_is_refused_by_name(inner, keywords, message):

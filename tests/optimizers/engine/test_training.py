@@ -15,7 +15,7 @@ from course_lib.experiments import by_step, digits_mlp, train_real, train_simula
 from tests.optimizers import scenarios
 from tests.optimizers.scenarios import SCENARIOS, layers, net, ordinary
 from tests.optimizers.worlds import assert_all_agree, play, play_real, public
-from tests.support import WORLD_SIZES
+from tests.support import WORLD_SIZES, slow
 
 REFUSED_AT_STAGE_3 = {
     "weights_converted_and_swapped_in_place": "0.weight cannot be read here",
@@ -35,7 +35,8 @@ def test_scenario(ranks, kind, name):
         assert_all_agree(ranks(3), SCENARIOS[name], kind)
 
 
-@pytest.mark.parametrize("world_size", WORLD_SIZES)
+@pytest.mark.every_kind
+@pytest.mark.parametrize("world_size", [3, *slow(1, 2, 4, 8)])
 def test_any_number_of_ranks(ranks, kind, world_size):
     assert_all_agree(ranks(world_size), ordinary, kind)
 

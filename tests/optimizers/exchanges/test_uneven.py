@@ -50,10 +50,10 @@ def run(tmp_path, *args):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "afterwards"), [("Zero", "save"), ("Zero", "exit"), ("LocalSGD", "wait")]
+    ("name", "afterwards"), [("Zero", "save"), ("Zero", "exit"), ("LocalSGD", "wait")]
 )
-def test_one_rank_takes_a_step_more(tmp_path, kind, afterwards):
-    done = run(tmp_path, kind, afterwards, 1)
+def test_one_rank_takes_a_step_more(tmp_path, name, afterwards):
+    done = run(tmp_path, name, afterwards, 1)
     assert done.returncode != 0
     assert "different numbers of steps. Rank 1 has begun reduction 4" in done.stderr
     assert "rank 0 stopped after 3" in done.stderr

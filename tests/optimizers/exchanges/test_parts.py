@@ -21,9 +21,9 @@ from course_lib.optimizers import (
 from course_lib.shampoo import SimulatedShampoo
 from course_lib.shampoo.layout import Blocks
 from course_lib.zero import SimulatedZero, Zero
+from tests.optimizers.checkpoints.test_state_dicts import through_a_file
 from tests.optimizers.kinds import KINDS
 from tests.optimizers.scenarios import net, ordinary
-from tests.optimizers.test_checkpoints import through_a_file
 from tests.optimizers.worlds import assert_all_agree
 
 

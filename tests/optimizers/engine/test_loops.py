@@ -9,14 +9,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from course_lib import compare
 from course_lib.adacons import AdaCons
 from course_lib.data_parallel import DataParallelOptimizer
 from course_lib.local_sgd import LocalSGD, SimulatedLocalSGD
-from course_lib.optimizers import allow_ddp
 from course_lib.zero import Zero
 from tests.optimizers.scenarios import layers, net, ordinary
 from tests.optimizers.worlds import World, assert_all_agree, play, play_real, public
@@ -50,65 +48,6 @@ def frees_grad(kind):
 
 def refuses_to_touch_a_weight():
     return pytest.raises(RuntimeError, match="weight cannot be read here")
-
-
-@pytest.mark.parametrize("wrapped_first", [False, True], ids=["afterwards", "beforehand"])
-def test_a_ddp_wrapper_that_the_optimizer_was_not_shown(ranks, kind, wrapped_first):
-    is_harmless = steps_on_shards(kind) and not (frees_grad(kind) or "overlap" in kind.keywords)
-
-    def scenario(world):
-        (model,) = world.build(net).models
-        wrapper = DistributedDataParallel(model) if wrapped_first else None
-        optimizer = world.optimize()
-        if kind.frees_weights and not wrapped_first:
-            with refuses_to_touch_a_weight():
-                DistributedDataParallel(model)
-            return
-        wrapper = wrapper or DistributedDataParallel(model)
-        with no_warning(), torch.no_grad():
-            wrapper(world.batch(0, 0))
-        told = pytest.warns(RuntimeWarning) if is_harmless else pytest.raises(RuntimeError)
-        with told as caught:
-            world.train(forward=lambda model, x, rank: wrapper(x))
-        assert "DistributedDataParallel" in str(caught[0].message if is_harmless else caught.value)
-        optimizer.close()
-        with no_warning():
-            wrapper(world.batch(0, 0)).sum().backward()
-
-    real, _ = play_real(ranks(3), scenario, kind)
-    if is_harmless:
-        expected, _ = play(lambda w: w.build(net).optimize() and w.train(), kind, "oracle", 3)
-        compare(public(expected), public(real)).check()
-
-
-def test_a_ddp_wrapper_that_shares_only_frozen_weights_is_left_alone(ranks):
-    def job():
-        frozen, head = nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 1)
-        optimizer = Zero(nn.Sequential(frozen, nn.Linear(2, 1)), torch.optim.SGD)
-        with no_warning():
-            wrapper = DistributedDataParallel(nn.Sequential(frozen, head))
-            wrapper(torch.ones(2)).mul(dist.get_rank()).backward()
-        optimizer.close()
-        return head.bias.grad.item()
-
-    assert ranks(3).run(job) == [1, 1, 1]
-
-
-def test_ddp_within_pairs_of_ranks_and_local_sgd_across_them_is_left_alone(ranks):
-    def job():
-        r = dist.get_rank()
-        within = [dist.new_group(pair) for pair in ([0, 1], [2, 3])][r // 2]
-        across = [dist.new_group(pair) for pair in ([0, 2], [1, 3])][r % 2]
-        model = nn.Linear(1, 1, bias=False)
-        nn.init.zeros_(model.weight)
-        optimizer = LocalSGD(model, torch.optim.SGD, 1, process_group=across, lr=1.0)
-        with no_warning():
-            wrapper = DistributedDataParallel(model, process_group=within)
-            wrapper(torch.tensor([float(r)])).backward()
-        optimizer.step()
-        return model.weight.item()
-
-    assert ranks(4).run(job) == [-1.5] * 4
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
@@ -301,20 +240,6 @@ def test_full_gradient_is_the_mean_and_changes_nothing(ranks, kind, quiet):
         world.step()
 
     assert_all_agree(ranks(3), scenario, kind)
-
-
-def test_a_ddp_wrapper_can_be_allowed_for_the_warm_up_of_post_local_sgd(ranks):
-    def job():
-        model = nn.Linear(1, 1, bias=False)
-        nn.init.zeros_(model.weight)
-        optimizer = LocalSGD(model, torch.optim.SGD, 100, lr=1.0)
-        allow_ddp(wrapper := DistributedDataParallel(model))
-        with no_warning():
-            wrapper(torch.tensor([float(dist.get_rank())])).backward()
-        optimizer.step()
-        return model.weight.item()
-
-    assert ranks(3).run(job) == [-1, -1, -1]
 
 
 def test_the_models_own_zero_grad_drops_a_checkpointed_backward_that_raised(ranks, kind):
