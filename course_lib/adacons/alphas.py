@@ -34,7 +34,7 @@ def compute_alphas(
 ) -> Alphas:
     """Smooth the ranks' raw values over steps, and divide by their sum.
 
-    Batches are dealt at random, so a running average for each *rank* would mean nothing. The raw
+    Batches are drawn at random, so a running average for each *rank* would mean nothing. The raw
     values are sorted, and the average is kept for each *place*: lowest, second lowest, and so on.
     `smoothed` is those averages from the last step, or None at the first.
 

@@ -124,10 +124,10 @@ def test_the_traces_of_groups_that_work_side_by_side_merge_into_the_simulations(
     def job():
         r = dist.get_rank()
         node = [dist.new_group(pair) for pair in within][r // 2]
-        counterparts = [dist.new_group(pair) for pair in across][r % 2]
+        replicas = [dist.new_group(pair) for pair in across][r % 2]
         with Trace() as trace:
             shard = real.reduce_scatter(torch.ones(8 * (1 + r // 2)), process_group=node)
-            real.all_reduce(shard[:4], process_group=counterparts)
+            real.all_reduce(shard[:4], process_group=replicas)
             real.broadcast(shard[:1], src=3)
         return trace
 
