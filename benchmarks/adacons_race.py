@@ -1,68 +1,40 @@
-"""AdaCons against two baselines: the authors' regression, with its oracle and without; digits."""
+"""AdaCons against two baselines: the authors' regression, with its oracle and without."""
 
 import statistics
 from functools import partial
-from typing import Any
-
-import torch
 
 from benchmarks import shipping
 from benchmarks.measure import print_table
 from benchmarks.sweeps import SEEDS, linear_decay, spread, tune
-from course_lib.adacons import MeanOfNormalized, SimulatedAdaCons
-from course_lib.data_parallel import SimulatedDataParallelOptimizer
-from course_lib.experiments import digits_mlp, mislabelled, train_simulated
 from course_lib.experiments.data.regression import METHODS, Regression
-from course_lib.optimizers import SimulatedOptimizer
 from course_lib.threads import one_thread
 
-UPDATES, DIGITS_STEPS, DIGITS_RANKS, POINTS = 500, 100, 8, 50
+RANKS, UPDATES, POINTS = 32, 500, 50
+REACH = 4  # of the tuning, since the regression has two basins, far apart
 TARGET = 1000  # times below averaging, at 32 ranks with the oracle's step
 
 
-def regression(ranks: int, method: str, lr: float | None, seed: int) -> list[float]:
+def regression(method: str, lr: float | None, seed: int) -> list[float]:
     rate = linear_decay(lr, UPDATES) if lr else None
-    return Regression(ranks, seed=seed).train(method, UPDATES, rate)
+    return Regression(RANKS, seed=seed).train(method, UPDATES, rate)
 
 
-def digits(bad: bool, method: str, lr: float, seed: int) -> list[float]:
-    def make(replicas: Any) -> Any:
-        if method == "mean":
-            return SimulatedDataParallelOptimizer(replicas, torch.optim.SGD, momentum=0.9)
-        if method == "mean of normalized":
-            return SimulatedOptimizer(replicas, torch.optim.SGD, MeanOfNormalized(), momentum=0.9)
-        return SimulatedAdaCons(replicas, torch.optim.SGD, unsort=method, momentum=0.9)  # type: ignore[arg-type]
-
-    job, steps = digits_mlp(batch_size=16, seed=seed), range(1, DIGITS_STEPS + 1)
-    options: Any = {"lr": linear_decay(lr, DIGITS_STEPS), "keep_states": False}
-    job = mislabelled(job) if bad else job
-    return train_simulated(job, make, DIGITS_RANKS, steps, **options)[0].losses
+# For each experiment, where to start tuning the mean's rate and the others'. An oracle needs none.
+EXPERIMENTS = {"oracle step, 32 ranks": None, "tuned step, 32 ranks": (0.004, 32)}
 
 
-# Each experiment's training function, and where to start tuning the mean's rate and the others'.
-EXPERIMENTS: dict[str, tuple[Any, tuple[float, float] | None]] = {
-    "oracle step, 8 ranks": (partial(regression, 8), None),
-    "oracle step, 32 ranks": (partial(regression, 32), None),
-    "tuned step, 8 ranks": (partial(regression, 8), (0.004, 32)),
-    "tuned step, 32 ranks": (partial(regression, 32), (0.004, 32)),
-    "digits": (partial(digits, False), (0.2, 0.4)),
-    "digits, rank 0 mislabelled": (partial(digits, True), (0.2, 0.4)),
-}
-
-
-def final_loss(train: Any, method: str, lr: float, seed: int) -> float:
-    return train(method, lr, seed)[-1]
+def final_loss(method: str, lr: float, seed: int) -> float:
+    return regression(method, lr, seed)[-1]
 
 
 @one_thread()
 def main() -> bool:
     rows, table, final = [], [], {}
-    for name, (train, first) in EXPERIMENTS.items():
+    for name, first in EXPERIMENTS.items():
         cells = []
         for method in METHODS:
-            reach = 4 if "tuned" in name else 1  # the regression has two basins, far apart
-            lr = first and tune(partial(final_loss, train, method), first[method != "mean"], reach)
-            curves = [train(method, lr, seed) for seed in SEEDS]
+            lr = first and tune(partial(final_loss, method), first[method != "mean"], REACH)
+            curves = [regression(method, lr, seed) for seed in SEEDS]
             every = len(curves[0]) // POINTS
             row = {"experiment": name, "method": method, "lr": lr, "every": every}
             rows.append(row | {"losses": [curve[every - 1 :: every] for curve in curves]})

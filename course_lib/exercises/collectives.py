@@ -9,14 +9,8 @@ import torch
 from torch import Generator, Tensor
 
 from course_lib.collectives import pad
-from course_lib.exercises.toolkit.cases import (
-    UNFIXED,
-    Budget,
-    Case,
-    Function,
-    Mistake,
-    inputs,
-)
+from course_lib.exercises.toolkit.by_rank import inputs
+from course_lib.exercises.toolkit.cases import UNFIXED, Budget, Case, Function, Mistake
 from course_lib.exercises.toolkit.costs import all_reduce_bytes, fewest_bytes
 from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.real_ranks import watch_real_ranks

@@ -6,14 +6,8 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from course_lib.exercises.toolkit.cases import (
-    UNFIXED,
-    Budget,
-    Case,
-    Function,
-    Mistake,
-    inputs,
-)
+from course_lib.exercises.toolkit.by_rank import inputs
+from course_lib.exercises.toolkit.cases import UNFIXED, Budget, Case, Function, Mistake
 from course_lib.exercises.toolkit.costs import all_reduce_bytes, check_cost, fewest_bytes
 from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.real_ranks import watch_real_ranks

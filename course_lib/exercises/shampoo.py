@@ -7,7 +7,8 @@ import torch
 from torch import Generator, Tensor
 from torch.overrides import TorchFunctionMode
 
-from course_lib.exercises.toolkit.cases import UNFIXED, Budget, Case, Function, Mistake, inputs
+from course_lib.exercises.toolkit.by_rank import inputs
+from course_lib.exercises.toolkit.cases import UNFIXED, Budget, Case, Function, Mistake
 from course_lib.exercises.toolkit.costs import fewest_bytes
 from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.real_ranks import on_real_ranks

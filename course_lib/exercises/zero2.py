@@ -7,15 +7,8 @@ import torch
 from torch import Generator, Tensor
 
 from course_lib.collectives import chunk_size, pad
-from course_lib.exercises.toolkit.cases import (
-    UNFIXED,
-    Budget,
-    Case,
-    Function,
-    Mistake,
-    inputs,
-    shards_of,
-)
+from course_lib.exercises.toolkit.by_rank import inputs, shards_of
+from course_lib.exercises.toolkit.cases import UNFIXED, Budget, Case, Function, Mistake
 from course_lib.exercises.toolkit.costs import all_reduce_bytes, check_cost, fewest_bytes
 from course_lib.exercises.toolkit.real_ranks import watch_real_ranks
 from course_lib.experiments import compare

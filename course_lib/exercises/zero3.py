@@ -8,7 +8,8 @@ import torch
 from torch import Generator, Tensor
 
 from course_lib.collectives.flat import shard_of
-from course_lib.exercises.toolkit.cases import Budget, Case, Function, Mistake, inputs, shards_of
+from course_lib.exercises.toolkit.by_rank import inputs, shards_of
+from course_lib.exercises.toolkit.cases import Budget, Case, Function, Mistake
 from course_lib.exercises.toolkit.costs import all_reduce_bytes
 from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.real_ranks import on_real_ranks

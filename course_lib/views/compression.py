@@ -13,7 +13,14 @@ from course_lib.compression.codes import RUN, largest, spread
 from course_lib.experiments import Point, Race, load_measured
 from course_lib.views.toolkit.catalogue import MODELS, tensors_of
 from course_lib.views.toolkit.picture import Picture, format_bytes, stack, table
-from course_lib.views.toolkit.plots import DISTINCT, PURPLE, Plot, label_ends, new_figure
+from course_lib.views.toolkit.plots import (
+    DISTINCT,
+    MID_GREY,
+    PURPLE,
+    Plot,
+    label_ends,
+    new_figure,
+)
 from course_lib.views.toolkit.sketch import Sketch
 from course_lib.views.toolkit.widgets import Explorer, Stepper, choice, scale, slider
 
@@ -26,7 +33,6 @@ __all__ = [
     "traffic_explorer",
 ]
 
-_GREY = DISTINCT[0]
 _STEPS, _RANKS = 40, [2**n for n in range(1, 11)]
 _MEGABITS = [1, 3, 10, 30, 100, 300, 1000, 3000, 10_000]
 
@@ -35,7 +41,7 @@ def plot_distances(curves: Mapping[str, Sequence[float]], alt: str) -> Plot:
     """Each run's distance from the optimum, by step."""
     figure, (ax,) = new_figure(width=6.4, height=2.8)
     for (name, curve), colour in zip(curves.items(), DISTINCT, strict=False):
-        ax.plot(curve, color=colour, label=name, lw=2.6 if colour == _GREY else 1.4)
+        ax.plot(curve, color=colour, label=name, lw=2.6 if colour == MID_GREY else 1.4)
     ax.set(xlabel="step", ylabel="distance from the optimum", ylim=(0, None), xlim=(0, None))
     label_ends(ax)
     return Plot(figure, alt)
@@ -161,7 +167,7 @@ def draw_spectrum(G: Tensor, matrix_rank: int) -> Picture:
     for i, value in enumerate(shown):
         (left, top), (right, bottom) = axes(i + 0.1, round(value, 2)), axes(i + 0.9, 0)
         sketch.boxes(
-            [(left, top, right - left, bottom - top)], PURPLE if i < matrix_rank else _GREY
+            [(left, top, right - left, bottom - top)], PURPLE if i < matrix_rank else MID_GREY
         )
     count, energy = PowerSGD(matrix_rank).elements_sent(G.shape), G.square().sum()
     of_patterns = values[:matrix_rank].square().sum() / energy

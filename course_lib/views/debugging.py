@@ -14,7 +14,7 @@ from course_lib.collectives import simulated
 from course_lib.views.toolkit.boxes import Box, draw_boxes
 from course_lib.views.toolkit.grids import Panel, grid
 from course_lib.views.toolkit.picture import GREY, Picture, align, frame, rank_colour
-from course_lib.views.toolkit.plots import PURPLE, Plot, loss_figure, new_figure
+from course_lib.views.toolkit.plots import PURPLE, RED, UNDERNEATH, Plot, loss_figure, new_figure
 from course_lib.views.toolkit.timelines import Span, timeline
 from course_lib.views.toolkit.widgets import Explorer, choice, scale, slider
 
@@ -152,11 +152,10 @@ def silent_bug_explorer() -> Explorer:
 
 def plot_losses(runs: Mapping[str, Sequence[float]], alt: str) -> Plot:
     """Held-out losses by step. The first run is the right one, and is drawn thick."""
-    right = {"color": PURPLE, "lw": 5, "alpha": 0.45}
     wrong = (
         {"color": "black", "lw": 1.3, "linestyle": dashes} for dashes in cycle(("--", ":", "-"))
     )
-    return Plot(loss_figure(runs, chain([right], wrong), "rank 0's held-out loss"), alt)
+    return Plot(loss_figure(runs, chain([UNDERNEATH], wrong), "rank 0's held-out loss"), alt)
 
 
 def plot_timeline(run: Timeline, alt: str | None = None, *, until_ms: float | None = None) -> Plot:
@@ -185,7 +184,7 @@ def plot_timeline(run: Timeline, alt: str | None = None, *, until_ms: float | No
             totals.barh(r - 0.35, spent, height, reached, align="edge", linewidth=0, **style)
             reached += spent
     for r, sending in enumerate(run.sending):
-        style = styles.setdefault("its link is sending", {"facecolor": "#b2182b"})
+        style = styles.setdefault("its link is sending", {"facecolor": RED})
         spans = [(1e3 * p.start, 1e3 * (p.end - p.start)) for p in sending]
         lanes.broken_barh(spans, (r + 0.2, 0.18), linewidth=0, **style)
         totals.broken_barh([(0, sum(length for _, length in spans))], (r + 0.2, 0.18), **style)

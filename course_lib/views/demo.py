@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from course_lib.experiments.demos.judging import Outcome
 from course_lib.views.toolkit.picture import align, format_bytes
-from course_lib.views.toolkit.plots import PURPLE, STYLES, new_figure, plot_differences
+from course_lib.views.toolkit.plots import STYLES, new_figure, plot_both, plot_differences
 
 __all__: list[str] = []
 
@@ -46,11 +46,9 @@ def figure(outcomes: Sequence[Outcome], title: str) -> Figure:
     for (name, outcome), losses, differences in zip(
         demos.items(), axes[::2], axes[1::2], strict=True
     ):
-        steps = range(1, len(outcome.real_losses) + 1)
-        losses.plot(steps, outcome.simulated_losses, color=PURPLE, lw=5, alpha=0.45)
-        losses.plot(steps, outcome.real_losses, "k", lw=1)
+        plot_both(losses, {"simulated": outcome.simulated_losses, "real": outcome.real_losses})
         losses.set(xlabel="step", ylabel="held-out loss", title=name)
-        losses.legend(["simulated", "real"], fontsize=9, frameon=False)
+        losses.legend(fontsize=9, frameon=False)
         plot_differences(
             differences, {o.collectives: o.differences for o in outcomes if o.name == name}
         )

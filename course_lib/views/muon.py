@@ -14,7 +14,7 @@ from course_lib.muon import COEFFICIENTS, Settings, assign_matrices, hidden_matr
 from course_lib.shampoo import tile
 from course_lib.views.toolkit.catalogue import MODELS
 from course_lib.views.toolkit.picture import Picture, format_bytes, table
-from course_lib.views.toolkit.plots import DISTINCT, PURPLE
+from course_lib.views.toolkit.plots import MID_GREY, PURPLE, RED
 from course_lib.views.toolkit.sketch import Sketch
 from course_lib.views.toolkit.widgets import Explorer, Stepper, choice, scale
 
@@ -27,7 +27,6 @@ PRESETS = {
 _ITERATIONS, _MOST_BARS = 20, 64
 _LOW, _HIGH = -0.5, 1.5
 _TICKS = {-0.5: "−0.5", 0: "0", 0.5: "0.5", 1: "1", 1.5: "1.5"}
-_GREY, _RED = DISTINCT[0], DISTINCT[3]
 
 
 def iteration_stepper(G: Tensor) -> Stepper:
@@ -69,7 +68,7 @@ def draw_iteration(values: Tensor, a: float, b: float, c: float, position: int) 
         (44, 26, 200, 190), (0, 1.5), (_LOW, _HIGH), ticks, _TICKS, "s", "s after one iteration"
     )
     s = torch.linspace(0, 1.5, 151, dtype=torch.float64)
-    sketch.line([axes(0, 0), axes(1.5, 1.5)], _GREY, 1, dash=4)
+    sketch.line([axes(0, 0), axes(1.5, 1.5)], MID_GREY, 1, dash=4)
     points = zip(s.tolist(), iterate(s, a, b, c, 1).tolist(), strict=True)
     for is_inside, run in groupby(points, key=lambda point: _LOW <= point[1] <= _HIGH):
         sketch.line([axes(*point) for point in run if is_inside], PURPLE, 2)
@@ -89,7 +88,7 @@ def draw_iteration(values: Tensor, a: float, b: float, c: float, position: int) 
         left, top = axes(place + 0.1, min(max(value, 0), _HIGH))
         right, bottom = axes(place + 0.9, max(min(value, 0), _LOW))
         sketch.boxes(
-            [(left, top, right - left, bottom - top)], PURPLE if 0 <= value <= _HIGH else _RED
+            [(left, top, right - left, bottom - top)], PURPLE if 0 <= value <= _HIGH else RED
         )
         sketch.dot(axes(place + 0.5, start), "black", 1.8)
 

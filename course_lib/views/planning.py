@@ -20,10 +20,13 @@ _OWN_LINK = "the GPU's own"
 _DASHES = {"-": 0, "--": 6, ":": 2}
 
 
-def _methods(stage3: bool, precision: str) -> dict[str, Method]:
-    """Those of lesson 09 that can be planned, and ZeRO-3 if it is asked for."""
+def _chosen(
+    stage3: bool = False, precision: str = "float32", recompute: bool = False
+) -> tuple[dict[str, Method], dict[str, Any]]:
+    """Lesson 09's methods that can be planned, with ZeRO-3 if asked for, and options for `plan`."""
     shown = [*METHODS, *["zero3"] * stage3]
-    return {name: method for name, method in plannable(precision).items() if name in shown}
+    methods = {name: method for name, method in plannable(precision).items() if name in shown}
+    return methods, {"precision": precision, "recompute": recompute}
 
 
 def _savings() -> dict[str, Any]:
@@ -52,17 +55,8 @@ def fit_explorer(*, savings: bool = False) -> Explorer:
     return Explorer(draw_memory, **_controls(), **(_savings() if savings else {}))
 
 
-def draw_memory(
-    model: str,
-    tokens: int,
-    world_size: int,
-    gpu: str,
-    stage3: bool = False,
-    precision: str = "float32",
-    recompute: bool = False,
-) -> Picture:
-    methods = _methods(stage3, precision)
-    options: dict[str, Any] = {"precision": precision, "recompute": recompute}
+def draw_memory(model: str, tokens: int, world_size: int, gpu: str, **savings: Any) -> Picture:
+    methods, options = _chosen(**savings)
     machines = Machines(GPUS[gpu], GPUS[gpu].link, GPUS[gpu].link)
     plans = {
         m.label: plan(name, MODELS[model], tokens, world_size, machines, **options)
@@ -91,18 +85,9 @@ def scale_planner(*, savings: bool = False) -> Explorer:
 
 
 def draw_plan(
-    model: str,
-    tokens: int,
-    world_size: int,
-    gpu: str,
-    within: str,
-    between: str,
-    stage3: bool = False,
-    precision: str = "float32",
-    recompute: bool = False,
+    model: str, tokens: int, world_size: int, gpu: str, within: str, between: str, **savings: Any
 ) -> Picture:
-    methods = _methods(stage3, precision)
-    options: dict[str, Any] = {"precision": precision, "recompute": recompute}
+    methods, options = _chosen(**savings)
     inside = GPUS[gpu].link if within == _OWN_LINK else LINKS[within]
     machines = Machines(GPUS[gpu], inside, LINKS[between])
     plans = {

@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from course_lib.views.toolkit.picture import Picture, align, rank_colour
-from course_lib.views.toolkit.plots import DISTINCT, PURPLE, Plot, label_ends, new_figure
+from course_lib.views.toolkit.plots import (
+    DISTINCT,
+    MID_GREY,
+    PURPLE,
+    RED,
+    Plot,
+    label_ends,
+    new_figure,
+)
 from course_lib.views.toolkit.sketch import Sketch
 from course_lib.views.toolkit.widgets import Explorer, choice, scale, slider
 
@@ -16,7 +24,6 @@ __all__ = ["bits_explorer", "plot_losses", "plot_scales", "scale_explorer", "upd
 
 FORMATS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _SIXTEEN_BITS = ["bfloat16", "float16"]
-_GREY, _RED = DISTINCT[0], DISTINCT[3]
 _FIELDS = {"sign": "#dddddd", "exponent": "#f3c9ce", "fraction": "#d5cbf3"}
 _STEPS = 100
 _LOWEST, _HIGHEST = -48, 32  # the powers of two that the histogram shows
@@ -106,7 +113,7 @@ def draw_updates(name: str, weight: float, update: float) -> Picture:
         "step",
         "distance that the weight has moved",
     )
-    for row, (label, colour) in enumerate(zip(paths, (_GREY, PURPLE, _RED), strict=True)):
+    for row, (label, colour) in enumerate(zip(paths, (MID_GREY, PURPLE, RED), strict=True)):
         sketch.line([axes(*point) for point in enumerate(paths[label])], colour, 2)
         sketch.line([(498, 60 + 22 * row), (518, 60 + 22 * row)], colour, 2)
         sketch.text(524, 64 + 22 * row, label)
@@ -137,9 +144,9 @@ def draw_scaled(gradient: Tensor, name: str, power: int) -> Picture:
         raise ValueError("This gradient is all zeros, so there are no sizes to draw.")
     stored = sizes.float().to(FORMATS[name])
     fates = {
-        "become 0": (stored == 0, _GREY),
+        "become 0": (stored == 0, MID_GREY),
         "are kept": ((stored > 0) & stored.isfinite(), PURPLE),
-        "become inf": (stored.isinf(), _RED),
+        "become inf": (stored.isinf(), RED),
     }
     columns = (sizes.log2().floor().clamp(_LOWEST, _HIGHEST - 1) - _LOWEST).long()
     tallest = int(columns.bincount().max())

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from course_lib.experiments import Run, compare
-from course_lib.views.toolkit.plots import PURPLE, Plot, new_figure, plot_differences
+from course_lib.views.toolkit.plots import Plot, new_figure, plot_both, plot_differences
 
 __all__ = ["plot_twins"]
 
@@ -11,9 +11,7 @@ __all__ = ["plot_twins"]
 def plot_twins(simulated: Run, real: Run, others: Mapping[str, Sequence[object]] = {}) -> Plot:
     """Rank 0's runs. `others` are more histories of its `model.state_dict()`, by step."""
     figure, (left, right) = new_figure(2)
-    steps = range(1, len(real.losses) + 1)
-    left.plot(steps, simulated.losses, color=PURPLE, lw=5, alpha=0.45, label="simulated")
-    left.plot(steps, real.losses, "k", lw=1, label="real")
+    plot_both(left, {"simulated": simulated.losses, "real": real.losses})
     left.set(xlabel="step", ylabel="held-out loss")
     left.legend(fontsize=9, frameon=False)
     ours = [state["model"] for state in real.states]

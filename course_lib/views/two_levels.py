@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from course_lib.collectives import Trace
 from course_lib.local_sgd import plan_flights
 from course_lib.views.toolkit.picture import Picture, rank_colour, stack, table
-from course_lib.views.toolkit.plots import DISTINCT
+from course_lib.views.toolkit.plots import MID_GREY, RED
 from course_lib.views.toolkit.sketch import Sketch
 from course_lib.views.toolkit.timelines import COMMUNICATE, Span, timeline
 from course_lib.views.toolkit.widgets import Explorer, choice, scale, slider
 
 __all__ = ["crossing_explorer", "flight_explorer", "level_traffic"]
 
-_GREY, _RED = DISTINCT[0], DISTINCT[3]
 _H = 16
 
 Messages = list[tuple[int, int, float]]  # from a rank, to a rank, and its share of the vector
@@ -61,7 +60,7 @@ def draw_crossing(nodes: int, n: int, way: str) -> Picture:
     for a, b in sorted({(min(a, b), max(a, b)) for a, b, _ in messages_of(way, nodes, n)}):
         (x0, y0), (x1, y1), apart = place(a), place(b), b // n - a // n
         bend = [((x0 + x1) / 2, (y0 + y1) / 2 + 7 * apart)] if apart > 1 else []
-        sketch.line([(x0, y0), *bend, (x1, y1)], _RED if apart else _GREY, 1)
+        sketch.line([(x0, y0), *bend, (x1, y1)], RED if apart else MID_GREY, 1)
     for rank in range(nodes * n):
         sketch.dot(place(rank), rank_colour(rank), 6)
 
@@ -99,7 +98,7 @@ def draw_flights(fragments: int, delay: int, sync: int) -> Picture:
             if flight.leaves == step:
                 link.append(Span(now, now + sync / fragments, str(flight.fragment), COMMUNICATE))
             if flight.merged == step and link[-1].end > now:
-                steps.append(Span(now, now := link[-1].end, "", f"{_RED}99"))
+                steps.append(Span(now, now := link[-1].end, "", f"{RED}99"))
     lanes: dict[str, Sequence[Span]] = {"the rank": steps, "its link": link}
     capped = f" The delay is held at {used}, since it must be less than h ÷ fragments."
     return timeline(

@@ -13,7 +13,7 @@ from course_lib.views.toolkit.boxes import Box, draw_boxes
 from course_lib.views.toolkit.charts import bars
 from course_lib.views.toolkit.grids import Panel, as_shards, by_owner, grid, owners
 from course_lib.views.toolkit.picture import Picture, format_bytes, frame, rank_colour, stack
-from course_lib.views.toolkit.plots import PURPLE, Plot, new_figure, plot_differences
+from course_lib.views.toolkit.plots import Plot, new_figure, plot_both, plot_differences
 from course_lib.views.toolkit.widgets import Explorer, Stepper, choice, scale, slider
 from course_lib.zero import adam_update, flatten, memory_per_rank, mlp_gradient, shard_of
 
@@ -268,10 +268,8 @@ def plot_training(
 ) -> Plot:
     """Accuracy by step, and each real run's distance from the simulation. Runs are by step."""
     figure, (left, right) = new_figure(2)
-    styles = ({"color": PURPLE, "lw": 5, "alpha": 0.45}, {"color": "black", "lw": 1})
-    for (name, shares), style in zip(accuracy.items(), styles, strict=True):
-        label = f"{name}: {shares[-1]:.1%} at the end"
-        left.plot(range(1, len(shares) + 1), [100 * s for s in shares], label=label, **style)
+    percents = {name: [100 * share for share in shares] for name, shares in accuracy.items()}
+    plot_both(left, {f"{name}: {own[-1]:.1f}% at the end": own for name, own in percents.items()})
     left.set(xlabel="step", ylabel="held-out accuracy (%)", ylim=(0, 100))
     left.legend(fontsize=9, frameon=False, loc="lower right")
     differences = {

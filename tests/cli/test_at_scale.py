@@ -33,12 +33,12 @@ def job(tmp_path):
 
 
 def run_briefly(job, checked=False):
-    """On a rank: `long_run.run` with a short sample, and no simulation unless it is `checked`."""
+    """On a rank: one job, with a short sample, and no simulation unless it is `checked`."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(long_run, "sample_text", partial(long_run.sample_text, length=4))
         if not checked:
             patch.setattr(long_run, "_check", lambda job: SimpleNamespace(problem=None))
-        return long_run.run(job)
+        return long_run.run_all([job])[0]
 
 
 def weights(output):

@@ -109,13 +109,11 @@ class Result:
     summary: str = ""
 
 
-def run(job: Job) -> Result:
-    """On every rank. Rank 0 reports as it goes."""
-    return run_all([job])[0]
-
-
 def run_all(jobs: Sequence[Job]) -> list[Result]:
-    """`run` each job in turn. No other demo can use their checkpoints until the last is done."""
+    """On every rank: do each job in turn, while rank 0 reports.
+
+    No other demo can use their checkpoints until the last is done.
+    """
     with ExitStack() as stack:
         for path in dict.fromkeys(job.checkpoint for job in jobs if job.checkpoint):
             stack.enter_context(saving.reserved(path))

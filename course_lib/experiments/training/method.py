@@ -1,6 +1,6 @@
 """The record of a method: all that the demos, the planner and the plots need to know about it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -120,3 +120,31 @@ class Method:
             return self.keywords
         rule = QuadraticRule(2 * self.peak, total_steps or 10**9, 4, WARM_UP, warmup_h=2)
         return {"schedule": rule, **self.keywords}
+
+
+def around_adam(
+    label: str,
+    twins: tuple[Any, Any],
+    costs: Callable[[Scale], Costs],
+    style: Style,
+    workload: Callable[..., Workload],
+    in_demo: Mapping[str, Any] = {},
+    **settings: Any,
+) -> Method:
+    """The record of a method that trains the transformer with AdamW, and `workload` with Adam.
+
+    Both twins take `settings`. For the demo, `in_demo` replaces some of them. The peak is the one
+    that the benchmarks find for nearly all such methods.
+    """
+    keywords = {"optimizer_class": torch.optim.AdamW, **settings}
+    demo = workload, {"optimizer_class": torch.optim.Adam, "lr": 1e-2, **settings, **in_demo}
+    return Method(
+        label,
+        twins,
+        0.01,
+        keywords,
+        demo=demo,
+        costs=costs,
+        style=style,
+        plans_mixed_precision=True,
+    )

@@ -10,59 +10,18 @@ gradients that the rank owns.
 
 from functools import partial
 
-import torch
-
 from course_lib.adacons import AdaCons, SimulatedAdaCons
 from course_lib.data_parallel import DataParallelOptimizer, SimulatedDataParallelOptimizer
 from course_lib.experiments.data.workloads import char_transformer, digits_conv, digits_mlp
 from course_lib.experiments.training.matrix_methods import MUON, SHAMPOO, SOAP
-from course_lib.experiments.training.method import Costs, Method, Scale, Style
+from course_lib.experiments.training.method import Costs, Method, Scale, Style, around_adam
 from course_lib.experiments.training.slow_link_methods import SLOW_LINK_METHODS
 from course_lib.local_sgd import LocalSGD, SimulatedLocalSGD
 from course_lib.zero import SimulatedZero, Zero
 
 __all__ = ["METHODS", "all_methods", "register"]
 
-METHODS: dict[str, Method] = {}
-
-_ADAMW = {"optimizer_class": torch.optim.AdamW}
-_ADAM = {"optimizer_class": torch.optim.Adam, "lr": 1e-2}
 _GREY, _PURPLE = "#8c8c8c", "#7b5cd6"
-_OURS = ("data_parallel", "zero", "shampoo", "local_sgd", "adacons")
-
-
-def register(name: str, method: Method) -> None:
-    """Add a method to `METHODS`, and so to the demos and the planner, in this process.
-
-    Registering one of your own names again replaces it, so that a cell can be run twice.
-    """
-    if not isinstance(method, Method):
-        raise TypeError(f"register() takes a name and a Method, not a {type(method).__name__}.")
-    if not (isinstance(name, str) and name.isidentifier()):
-        raise ValueError(f"A method's name must be one word, such as 'sign_sgd', not {name!r}.")
-    if name == "zero2" or (name in METHODS and name in _OURS):
-        raise ValueError(f"{name!r} is one of the course's own methods. Choose another name.")
-    for other in (other for other in METHODS if other != name):
-        if METHODS[other].label == method.label:
-            raise ValueError(f"{other!r} has the label {method.label!r}, which plots go by.")
-    METHODS[name] = method
-
-
-def all_methods() -> dict[str, Method]:
-    """`METHODS`, and then those of lessons 10 to 14, unless yours have their names or labels.
-
-    Those are not in `METHODS` because lesson 09 compares all of those, and comes first.
-    """
-    later = {"zero3": _ZERO3, "muon": MUON, "soap": SOAP, **SLOW_LINK_METHODS}
-    labels = {method.label for method in METHODS.values()}
-    return METHODS | {
-        name: method
-        for name, method in later.items()
-        if name not in METHODS and method.label not in labels
-    }
-
-
-# The peaks are those that the `capstone_race` benchmark finds.
 
 
 def _data_parallel_costs(job: Scale) -> Costs:
@@ -77,21 +36,6 @@ def _data_parallel_costs(job: Scale) -> Costs:
     )
 
 
-register(
-    "data_parallel",
-    Method(
-        "data parallel",
-        (SimulatedDataParallelOptimizer, DataParallelOptimizer),
-        peak=0.01,
-        keywords=_ADAMW,
-        demo=(digits_conv, _ADAM),
-        costs=_data_parallel_costs,
-        style=Style(_GREY, "-"),
-        plans_mixed_precision=True,
-    ),
-)
-
-
 def _zero_costs(job: Scale) -> Costs:
     """Backward can hide the reduce-scatter, but the all-gather comes after the step."""
     whole, N = job.model_bytes, job.world_size
@@ -103,21 +47,6 @@ def _zero_costs(job: Scale) -> Costs:
         updating=job.adam / N,
         waiting=max(job.half(whole) - job.backward, 0) + job.half(whole),
     )
-
-
-register(
-    "zero",
-    Method(
-        "ZeRO-2",
-        (SimulatedZero, Zero),
-        peak=0.01,
-        keywords=_ADAMW,
-        demo=(partial(char_transformer, width=32, layers=1, batch_size=4), _ADAM),
-        costs=_zero_costs,
-        style=Style(_PURPLE, "-"),
-        plans_mixed_precision=True,
-    ),
-)
 
 
 def _zero3_costs(job: Scale) -> Costs:
@@ -148,21 +77,6 @@ def _zero3_costs(job: Scale) -> Costs:
     )
 
 
-_ZERO3 = Method(
-    "ZeRO-3",
-    (SimulatedZero, Zero),
-    peak=METHODS["zero"].peak,  # it takes the same steps as ZeRO-2
-    keywords={**_ADAMW, "stage": 3},
-    demo=(partial(char_transformer, width=16, layers=2, batch_size=4), {**_ADAM, "stage": 3}),
-    costs=_zero3_costs,
-    style=Style(_PURPLE, ":"),
-    plans_mixed_precision=True,
-)
-
-
-register("shampoo", SHAMPOO)
-
-
 def _local_sgd_costs(job: Scale) -> Costs:
     """A sync averages the master weights, if there are any, so it always sends float32."""
     whole = job.float32_bytes
@@ -174,21 +88,6 @@ def _local_sgd_costs(job: Scale) -> Costs:
         updating=job.adam,
         waiting=2 * job.half(whole) / job.h,
     )
-
-
-register(
-    "local_sgd",
-    Method(
-        "local SGD",
-        (SimulatedLocalSGD, LocalSGD),
-        peak=0.01,
-        keywords=_ADAMW,
-        demo=(digits_mlp, _ADAM),
-        costs=_local_sgd_costs,
-        style=Style(_PURPLE, "--"),
-        plans_mixed_precision=True,
-    ),
-)
 
 
 def _adacons_costs(job: Scale) -> Costs:
@@ -203,16 +102,71 @@ def _adacons_costs(job: Scale) -> Costs:
     )
 
 
-register(
-    "adacons",
-    Method(
-        "AdaCons",
-        (SimulatedAdaCons, AdaCons),
-        peak=0.01,
-        keywords=_ADAMW,
-        demo=(digits_mlp, _ADAM),
-        costs=_adacons_costs,
-        style=Style("black", ":"),
-        plans_mixed_precision=True,
+# Their peaks are those that the `capstone_race` benchmark finds. ZeRO-3 takes ZeRO-2's very steps.
+METHODS = {
+    "data_parallel": around_adam(
+        "data parallel",
+        (SimulatedDataParallelOptimizer, DataParallelOptimizer),
+        _data_parallel_costs,
+        Style(_GREY, "-"),
+        digits_conv,
     ),
+    "zero": around_adam(
+        "ZeRO-2",
+        (SimulatedZero, Zero),
+        _zero_costs,
+        Style(_PURPLE, "-"),
+        partial(char_transformer, width=32, layers=1, batch_size=4),
+    ),
+    "shampoo": SHAMPOO,
+    "local_sgd": around_adam(
+        "local SGD",
+        (SimulatedLocalSGD, LocalSGD),
+        _local_sgd_costs,
+        Style(_PURPLE, "--"),
+        digits_mlp,
+    ),
+    "adacons": around_adam(
+        "AdaCons", (SimulatedAdaCons, AdaCons), _adacons_costs, Style("black", ":"), digits_mlp
+    ),
+}
+_OURS = ("zero2", *METHODS)  # the first is a demo's name
+_ZERO3 = around_adam(
+    "ZeRO-3",
+    (SimulatedZero, Zero),
+    _zero3_costs,
+    Style(_PURPLE, ":"),
+    partial(char_transformer, width=16, layers=2, batch_size=4),
+    stage=3,
 )
+
+
+def register(name: str, method: Method) -> None:
+    """Add a method to `METHODS`, and so to the demos and the planner, in this process.
+
+    Registering one of your own names again replaces it, so that a cell can be run twice.
+    """
+    if not isinstance(method, Method):
+        raise TypeError(f"register() takes a name and a Method, not a {type(method).__name__}.")
+    if not (isinstance(name, str) and name.isidentifier()):
+        raise ValueError(f"A method's name must be one word, such as 'sign_sgd', not {name!r}.")
+    if name in _OURS:
+        raise ValueError(f"{name!r} is one of the course's own methods. Choose another name.")
+    for other in (other for other in METHODS if other != name):
+        if METHODS[other].label == method.label:
+            raise ValueError(f"{other!r} has the label {method.label!r}, which plots go by.")
+    METHODS[name] = method
+
+
+def all_methods() -> dict[str, Method]:
+    """`METHODS`, and then those of lessons 10 to 14, unless yours have their names or labels.
+
+    Those are not in `METHODS` because lesson 09 compares all of those, and comes first.
+    """
+    later = {"zero3": _ZERO3, "muon": MUON, "soap": SOAP, **SLOW_LINK_METHODS}
+    labels = {method.label for method in METHODS.values()}
+    return METHODS | {
+        name: method
+        for name, method in later.items()
+        if name not in METHODS and method.label not in labels
+    }

@@ -18,16 +18,15 @@ from course_lib.compression import Compressor, PowerSGD, Quantize, TopK
 from course_lib.compression.codes import RUN
 from course_lib.data_parallel import DataParallelOptimizer, SimulatedDataParallelOptimizer
 from course_lib.experiments.data.workloads import digits_mlp
-from course_lib.experiments.training.method import Costs, Method, Scale, Style
+from course_lib.experiments.training.method import Costs, Method, Scale, Style, around_adam
 from course_lib.local_sgd import LocalSGD, SimulatedLocalSGD
 from course_lib.zero import SimulatedZero, Zero
 
 __all__: list[str] = []
 
-_ADAMW = {"optimizer_class": torch.optim.AdamW}
 _SMALL = partial(digits_mlp, hidden=8)  # since a demo keeps every state of every step
-_DEMO = {"optimizer_class": torch.optim.Adam, "lr": 1e-2}
 _OUTER = partial(torch.optim.SGD, lr=0.7, momentum=0.5, nesterov=True)
+_DILOCO: dict[str, Any] = {"schedule": 8, "outer": _OUTER, "in_demo": {"schedule": 4}}
 _GREEN, _PURPLE = "#1b7837", "#7b5cd6"
 _FRAGMENTS = 2
 
@@ -61,16 +60,8 @@ def _power_sgd_costs(job: Scale) -> Costs:
 
 
 def _compressed(label: str, compress: Compressor, costs: Any, style: Style) -> Method:
-    return Method(
-        label,
-        (SimulatedDataParallelOptimizer, DataParallelOptimizer),
-        peak=0.01,
-        keywords={**_ADAMW, "compress": compress},
-        demo=(_SMALL, {**_DEMO, "compress": compress}),
-        costs=costs,
-        style=style,
-        plans_mixed_precision=True,
-    )
+    twins = SimulatedDataParallelOptimizer, DataParallelOptimizer
+    return around_adam(label, twins, costs, style, _SMALL, compress=compress)
 
 
 def _streaming_costs(job: Scale) -> Costs:
@@ -126,39 +117,34 @@ def _around_zero(twin: Callable[..., Any], models: Any, optimizer_class: Any, **
     return _in_two_nodes(twin, models, optimizer_class=inner, **rest)
 
 
-_STREAMING = {"schedule": 8, "outer": _OUTER, "fragments": _FRAGMENTS, "delay": 1}
 SLOW_LINK_METHODS = {
     "top_k": _compressed("top-k", TopK(), _top_k_costs, Style(_GREEN, ":")).at(0.005),
     "quantize": _compressed("8 bits", Quantize(), _quantize_costs, Style(_GREEN, "--")),
     "power_sgd": _compressed("PowerSGD", PowerSGD(), _power_sgd_costs, Style(_GREEN, "-")),
-    "streaming": Method(
+    "streaming": around_adam(
         "streaming DiLoCo",
         (SimulatedLocalSGD, LocalSGD),
-        peak=0.01,
-        keywords=_ADAMW | _STREAMING | {"keep_local": 0.5},
-        demo=(_SMALL, _DEMO | _STREAMING | {"schedule": 4, "keep_local": 0.5}),
-        costs=_streaming_costs,
-        style=Style("#d95f02", "-"),
-        plans_mixed_precision=True,
+        _streaming_costs,
+        Style("#d95f02", "-"),
+        _SMALL,
+        **_DILOCO,
+        fragments=_FRAGMENTS,
+        delay=1,
+        keep_local=0.5,
     ),
-    "zero_in_nodes": Method(
+    "zero_in_nodes": around_adam(
         "HSDP",
         (partial(_in_two_nodes, SimulatedZero), partial(_in_two_nodes, Zero)),
-        peak=0.01,
-        keywords=_ADAMW,
-        demo=(_SMALL, _DEMO),
-        costs=_in_nodes_costs,
-        style=Style(_PURPLE, "--"),
-        plans_mixed_precision=True,
+        _in_nodes_costs,
+        Style(_PURPLE, "--"),
+        _SMALL,
     ),
-    "two_levels": Method(
+    "two_levels": around_adam(
         "two levels",
         (partial(_around_zero, SimulatedLocalSGD), partial(_around_zero, LocalSGD)),
-        peak=0.01,
-        keywords=_ADAMW | {"schedule": 8, "outer": _OUTER},
-        demo=(_SMALL, _DEMO | {"schedule": 4, "outer": _OUTER}),
-        costs=_two_level_costs,
-        style=Style("#d95f02", "--"),
-        plans_mixed_precision=True,
+        _two_level_costs,
+        Style("#d95f02", "--"),
+        _SMALL,
+        **_DILOCO,
     ),
 }

@@ -16,21 +16,23 @@ from PIL import Image
 __all__ = ["Plot"]
 
 _DPI = 110
-PURPLE = "#7b5cd6"  # for what belongs to no one rank
+PURPLE, MID_GREY, RED = "#7b5cd6", "#8c8c8c", "#b2182b"  # for what belongs to no one rank
 # For methods in a race. The first, grey, is the baseline. None of them is a rank's colour.
 STYLES: list[dict[str, Any]] = [
     {"color": colour, "linestyle": dashes}
     for colour, dashes in (
-        ("#8c8c8c", "-"),
+        (MID_GREY, "-"),
         (PURPLE, "-"),
         ("black", "-"),
         (PURPLE, "--"),
         ("black", ":"),
-        ("#8c8c8c", "--"),
+        (MID_GREY, "--"),
     )
 ]
 # For up to four curves that are labelled at their ends, and must differ at a glance.
-DISTINCT = ("#8c8c8c", PURPLE, "black", "#b2182b")
+DISTINCT = (MID_GREY, PURPLE, "black", RED)
+# For a curve on which another lies, so that both show.
+UNDERNEATH: dict[str, Any] = {"color": PURPLE, "lw": 5, "alpha": 0.45}
 
 
 @dataclass(frozen=True, repr=False)
@@ -131,6 +133,13 @@ def loss_figure(
     ax.set(xlabel="step", ylabel=ylabel)
     ax.legend(fontsize=9, frameon=False)
     return figure
+
+
+def plot_both(ax: Any, curves: Mapping[str, Sequence[float]]) -> None:
+    """Two twins' curves by step, a thin one on a thick one."""
+    styles = UNDERNEATH, {"color": "black", "lw": 1}
+    for (label, values), style in zip(curves.items(), styles, strict=True):
+        ax.plot(range(1, len(values) + 1), values, label=label, **style)
 
 
 def plot_band(ax: Any, x: Any, curves: Sequence[Any], colour: str, alpha: float) -> None:

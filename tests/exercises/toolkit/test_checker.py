@@ -5,7 +5,8 @@ import torch
 
 from course_lib.collectives import simulated
 from course_lib.exercises import check
-from course_lib.exercises.toolkit.cases import Case, Mistake, inputs
+from course_lib.exercises.toolkit.by_rank import inputs
+from course_lib.exercises.toolkit.cases import Case, Mistake
 from course_lib.exercises.toolkit.checker import grade
 
 
