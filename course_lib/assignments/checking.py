@@ -48,14 +48,17 @@ def check_assignment(
     with Bench(path, seed, limit) as bench:
         for number in sorted(set(stages) or by_number):
             stage = by_number[number]
-            status, message = ("failed", broken) if broken else _check_stage(stage, bench)
+            status, message = _check_stage(stage, bench, broken)
             results.append(Feedback(stage.name, status, message, out_of=stage.points))
             if on_result:
                 on_result(number, results[-1])
         return Report(results, bench.kept.get("score"), bench.kept.get("clock"))
 
 
-def _check_stage(stage: Stage, bench: Bench) -> tuple[Status, str]:
+def _check_stage(stage: Stage, bench: Bench, broken: str | None) -> tuple[Status, str]:
+    """A file that has `broken` a rule is never run."""
+    if broken:
+        return "failed", broken
     bench.start_stage()
     for N in stage.ranks:
         try:
