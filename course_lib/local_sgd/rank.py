@@ -58,10 +58,10 @@ class LocalSGDRank(SyncingRank):
 
     def begin_step(self, schedule: Schedule) -> None:
         # The caller may have set the weights, as by loading a model. Only a plain mean would bring
-        # together ranks that were given different ones, so otherwise they must compare.
+        # together streaming ranks that were given different ones, so otherwise they must compare.
         if self.is_together and self.weights.differ_from_local():
             self.weights.take_from_local(self.weights.of_piece)
-            if self.weights.outer or self.settings.compress is not None:
+            if self.settings.streams and (self.weights.outer or self.settings.compress is not None):
                 self.edit = " ".join(map(checksum, self.weights.of_piece.values()))
         super().begin_step(schedule)
         self.merged, self.is_together = set(), False

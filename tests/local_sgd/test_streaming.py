@@ -169,7 +169,6 @@ def test_ranks_whose_weights_were_set_differently_are_told_so(ranks):
 
     play_real(ranks(3), scenario, streaming(compress=TopK(), outer=None))
     play(scenario, streaming(), "simulated", 3)
-    play(scenario, KINDS["diloco"], "simulated", 3)
 
 
 @pytest.mark.parametrize(
