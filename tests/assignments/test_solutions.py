@@ -9,7 +9,7 @@ from tests.assignments.support import changed, checked, solution
 from tests.docs.commands import run_on_one_machine, torchrun_commands
 from tests.support import ROOT
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm_ranks")]
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("number", ASSIGNMENTS)
