@@ -126,13 +126,12 @@ def test_every_extreme_draws_and_every_control_matters(name, no_curve_leaves_its
     for values in itertools.product(*map(extremes, controls.values())):
         for control, value in zip(controls.values(), values, strict=True):
             control.value = value
-        expected = widget.draw(**{key: control.value for key, control in controls.items()})
-        assert widget.canvas.value == expected.html and "nan" not in expected.text
-        assert not re.search(r"(?<![\d.,])1 (numbers|ranks|steps|syncs)", expected.text)
-        assert all(
-            int(w) <= WIDEST for w in re.findall(r'<svg[^>]* width="(\d+)', svg_of(expected))
-        )
-        drawn[values] = expected.html
+        shown = widget.picture
+        assert widget.canvas.value == shown.html and "nan" not in shown.text
+        assert not re.search(r"(?<![\d.,])1 (numbers|ranks|steps|syncs)", shown.text)
+        assert all(int(w) <= WIDEST for w in re.findall(r'<svg[^>]* width="(\d+)', svg_of(shown)))
+        drawn[values] = shown.html
+    assert widget.draw(**{key: control.value for key, control in controls.items()}) == shown
     for place in range(len(controls)):
         others = {(*values[:place], *values[place + 1 :], html) for values, html in drawn.items()}
         assert len(others) > len({values[:place] + values[place + 1 :] for values in drawn})
