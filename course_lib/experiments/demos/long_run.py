@@ -134,9 +134,9 @@ def _check(job: Job) -> Outcome:
     if N * psi > _MOST_SIMULATED and size != "tiny":
         size = "tiny"
         _say(f"That is too large to simulate on {N} ranks, so a tiny one is checked in its place.")
-    flavour, device = choose_algorithm(job.collectives, current_device()), current_device().type
+    algorithm, device = choose_algorithm(job.collectives, current_device()), current_device().type
     # Where the twins may round differently, 16 bits would need a tolerance that hides real faults.
-    if job.is_mixed and (flavour, device) == ("ordered", "cpu"):
+    if job.is_mixed and (algorithm, device) == ("ordered", "cpu"):
         name, dtype = job.precision, DTYPES[job.precision]
     else:
         name, dtype, job = "float64", torch.float64, replace(job, precision="float32")
@@ -147,7 +147,7 @@ def _check(job: Job) -> Outcome:
     def compare() -> Outcome:
         twin = partial(method.simulated(), **job.keywords)
         simulated = train_simulated(workload, twin, N, steps, lr=job.lr, scaler=job.scaler("cpu"))
-        return judge(job.method, flavour, device, simulated, real, method.tolerance)
+        return judge(job.method, algorithm, device, simulated, real, method.tolerance)
 
     outcome = saving.from_rank_0(compare)
     _say(f"Against its simulation, over {_CHECKED_STEPS} steps in {name}: {outcome.verdict}.")
