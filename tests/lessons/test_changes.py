@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.lessons.breaks import BREAKS, IN_TRAINING, broken
 from tests.lessons.kernel import LESSONS, CellError, code_of, kernel
 from tests.support import broken_library
 
@@ -11,10 +12,13 @@ ROWS = """    torch.tensor([2.0, 5.0, 2.0]),
     torch.tensor([3.0, 1.0, 0.0]),
 """
 ANOTHER_ROW = "    torch.tensor([7.0, 1.0, 1.0]),\n"
+# The N of each lesson's one changed run. A reversed sum, in 01 and 03, needs three ranks to show.
+CHANGED_N = dict(zip(LESSONS, [5, 5, 3, 3, 2, 2, 3, 5, 3, 2, 3, 3, 2, 2, 3], strict=True))
 # The experiments at full size run under nbval. Here they are cut down.
 SMALLER = {
     "01": [("LENGTH = 250_000", "LENGTH = 100")],
     "02": [("= 2048, 256, 2", "= 64, 16, 2"), ("[2, 4, 8, 16, 32, 128, 512]", "[16, 32]")],
+    "03": [("hidden=32", "hidden=8")],  # too small to learn much
     "04": [("[1, 2, 3, 4, 6, 12]", "[3, 12]"), ('"width": 256', '"width": 16')],
     "05": [("BATCH, STEPS = 24, 150", "BATCH, STEPS = 1, 12")],
     "06": [
@@ -32,13 +36,16 @@ SMALLER = {
         ("BATCH, STEPS = 24, 150", "BATCH, STEPS = 1, 12"),
     ],
     "13": [("STEPS = 160", "STEPS = 12")],
-    "14": [("time.sleep(0.025)", "pass")],
+    "14": [("time.sleep(0.025)", "pass"), ("per-node=4", "per-node=2"), ("make, 4,", "make, 2,")],
 }
 
 
-def with_ranks(lesson, N, *edits):
+def with_ranks(lesson, N):
+    edits = ()
     if lesson == "00":  # N is the number of rows
-        return code_of(lesson, (ROWS, ANOTHER_ROW * (N - 2)), *edits)
+        return code_of(lesson, (ROWS, ANOTHER_ROW * (N - 2)))
+    if lesson == "02" and N == 3:  # it advises a ninth example
+        edits = ("[1, 0, 0]]", "[1, 0, 0], [0, 1, 0]]"), ("2, 1, -1])", "2, 1, -1, 0])")
     return code_of(lesson, ("N = 4  #", f"N = {N}  #"), *edits, *SMALLER.get(lesson, ()))
 
 
@@ -52,8 +59,11 @@ def captions(lesson, N):
             f"[rank {N - 1}] {[float(int('1' * N) * (i + 1)) for i in range(N)]}",
             f"I am rank {N - 1} of {N}, and the sum is {'1' * N}.",
         ],
-        "02": [f"[rank {N - 1}] backward started 6"],
-        "03": [f"padding at the end: {-11 % N}.", f"{N} real ranks match", f"k = {-(-2410 // N)}"],
+        "02": [f"[rank {N - 1}] backward started 6", *["sent 48 bytes, against 16."] * (N == 3)],
+        "03": [
+            *(f"padding at the end: {-11 % N}.", f"{N} real ranks match", f"k = {-(-610 // N)}"),
+            *("Ψ = 610", "digits are read correctly: False"),
+        ],
         "04": [f"ends with {3 * k} numbers", f"{N} ranks and then {N - 1} match"],
         "05": [f"[rank {N - 1}] I stepped", f"{6 if N == 2 else 4} of 8 blocks have had no"],
         "06": [f"The optimum is {optimum:.3g}.", "Adam                    +1.00         -0.50"],
@@ -68,38 +78,38 @@ def captions(lesson, N):
     }[lesson]
 
 
-@pytest.mark.parametrize("N", [2, 3, 5])
-@pytest.mark.parametrize("lesson", LESSONS)
-def test_another_number_of_ranks(lesson, N, run):
-    sources = with_ranks(lesson, N)
-    if lesson == "02" and 8 % N:
-        with pytest.raises(CellError, match=f"{N} ranks cannot share 8 examples") as stopped:
-            list(map(run, sources))
-        assert f"N = {N}" in stopped.value.source
-        return
-    output = "\n".join(map(run, sources))
+@pytest.mark.parametrize(
+    ("lesson", "N"),
+    [
+        pytest.param(lesson, N, marks=() if CHANGED_N[lesson] == N else pytest.mark.exhaustive)
+        for lesson in LESSONS
+        for N in (2, 3, 5)
+        if (lesson, N) != ("02", 5)
+    ],
+)
+def test_a_changed_lesson(lesson, N, run):
+    """One run does it all, since the run is what takes the time."""
+    sources, fault = with_ranks(lesson, N), BREAKS.get(lesson, IN_TRAINING)
+    twin = next(i for i, source in enumerate(sources) if fault.twin in source)
+    outputs = list(map(run, sources[:twin]))
+    if CHANGED_N[lesson] == N:
+        with broken(run, fault.patch), pytest.raises(CellError, match=fault.verdict) as stopped:
+            list(map(run, sources[twin:]))
+        assert fault.match in stopped.value.source
+    output = "\n".join([*outputs, *map(run, sources[twin:])])
     assert [caption for caption in captions(lesson, N) if caption not in output] == []
-    if N == 2:  # these need a lesson that has been run, and this is the quickest
-        run_every_cell_again(run, sources)
-        refuse_too_many_and_too_few(run, lesson)
 
-
-def run_every_cell_again(run, sources):
-    """From the last to the first, so that each meets the variables of all that came after it."""
-    for source in reversed(sources):
+    for source in reversed(sources):  # so that each meets the variables of all that came after it
         run(source)
-
-
-def refuse_too_many_and_too_few(run, lesson):
-    for N in (1, 40) if lesson != "00" else ():
+    for refused in (1, 40) if lesson != "00" else ():
         with pytest.raises(CellError, match="AssertionError: Choose N from 2 to"):
-            run(next(source for source in with_ranks(lesson, N) if f"N = {N}  #" in source))
+            run(next(cell for cell in with_ranks(lesson, refused) if f"N = {refused}  #" in cell))
 
 
-def test_lesson_02_takes_its_own_advice_about_three_ranks(run):
-    ninth = ("[1, 0, 0]]", "[1, 0, 0], [0, 1, 0]]"), ("2, 1, -1])", "2, 1, -1, 0])")
-    output = "\n".join(map(run, with_ranks("02", 3, *ninth)))
-    assert "A rank sent 48 bytes, against 16." in output
+def test_lesson_02_stops_at_once_if_its_examples_cannot_be_shared(run):
+    with pytest.raises(CellError, match="5 ranks cannot share 8 examples") as stopped:
+        list(map(run, with_ranks("02", 5)))
+    assert "N = 5" in stopped.value.source
 
 
 def test_lesson_00_with_fractions_and_its_doctor(run):
@@ -120,11 +130,6 @@ def test_lesson_07_with_gradients_that_cancel(run):
         list(map(run, code_of("07", ("[0, -3, 0, 4]", "[-8, -7, -1, -4]"))))
 
 
-def test_lesson_03_with_a_model_too_small_to_learn_much(run):
-    output = "\n".join(map(run, code_of("03", ("hidden=32", "hidden=8"))))
-    assert "Ψ = 610" in output and "digits are read correctly: False" in output
-
-
 @pytest.fixture
 def like_macos(tmp_path):
     """A kernel in which a blocked rank cannot be freed, so that the cluster must replace it."""
@@ -143,6 +148,7 @@ def test_lesson_08_with_new_ranks_after_every_deadlock(like_macos):
     assert sum("not attempted: The bug is not fixed yet" in output for output in outputs) == 6
 
 
+@pytest.mark.exhaustive
 def test_the_deadlock_that_lesson_01_invites_with_new_ranks_after_it(like_macos):
     sources, call = with_ranks("01", 4), "dist.all_gather(pieces, shard)"
     for source in sources:
