@@ -24,7 +24,7 @@ from course_lib.views.toolkit.plots import (
 
 __all__ = ["draw_race", "watch_race"]
 
-_REDRAW_SECONDS = 2.0  # a figure takes about a tenth of that to draw
+_REDRAW_SECONDS = 4.0  # the ranks wait while a figure is drawn, which takes about a tenth of that
 
 
 def watch_race(race: Race, bands: str | None = None) -> Plot:

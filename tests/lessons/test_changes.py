@@ -17,26 +17,58 @@ CHANGED_N = dict(zip(LESSONS, [5, 5, 3, 3, 2, 2, 3, 5, 3, 2, 3, 3, 2, 2, 3], str
 # The experiments at full size run under nbval. Here they are cut down.
 SMALLER = {
     "01": [("LENGTH = 250_000", "LENGTH = 100")],
-    "02": [("= 2048, 256, 2", "= 64, 16, 2"), ("[2, 4, 8, 16, 32, 128, 512]", "[16, 32]")],
-    "03": [("hidden=32", "hidden=8")],  # too small to learn much
-    "04": [("[1, 2, 3, 4, 6, 12]", "[3, 12]"), ('"width": 256', '"width": 16')],
-    "05": [("BATCH, STEPS = 24, 150", "BATCH, STEPS = 1, 12")],
+    "02": [
+        ("= 2048, 256, 2", "= 64, 16, 2"),
+        ("[2, 4, 8, 16, 32, 128, 512]", "[32, 64]"),
+        ("[256, 512, 1024, 2048, 4096]", "[16, 64]"),
+    ],
+    "03": [("hidden=32", "hidden=8"), ("STEPS = 150", "STEPS = 12")],  # it cannot learn much
+    "04": [
+        ("[1, 2, 3, 4, 6, 12]", "[3, 12]"),
+        ('"width": 256', '"width": 16'),
+        ("rounds=1)", "rounds=1, repeats=1, warm_up=0)"),
+    ],
+    "05": [
+        ("BATCH, STEPS = 24, 150", "BATCH, STEPS = 1, 12"),
+        ("width=64, layers=2", "width=16, layers=1"),
+    ],
     "06": [
         ('"steps": 480', '"steps": 4'),
+        ("range(2, 7)", "range(2, 3)"),
+        ("[2, 8, 32, 64]", "[32]"),
+        ("racers, 4, STEPS", "racers, 2, STEPS"),
         ("STEPS = 480", "STEPS = 12"),
         ("racers, 4, 192", "racers, 2, 4"),
     ],
     "07": [("seed=4), 500", "seed=4), 20"), ("world_size=4, steps=100", "world_size=2, steps=4")],
-    "09": [("STEPS = 120", "STEPS = 12"), ("width=48", "width=16")],
-    "10": [("BATCH = 2048", "BATCH = 8"), ("randn(1024, 128)", "randn(8, 128)")],
+    "09": [
+        ("STEPS = 120", "STEPS = 12"),
+        ("width=48, layers=2", "width=16, layers=1"),
+        ("range(12, 24)", "range(8, 20)"),
+        ("range(7)", "range(1)"),
+        ("steps=20, turns=2", "steps=12, turns=1"),
+    ],
+    "10": [
+        ("BATCH = 2048", "BATCH = 8"),
+        ("randn(1024, 128)", "randn(8, 128)"),
+        ("width=384), torch.randn(BATCH, 384)", "width=16), torch.randn(BATCH, 16)"),
+    ],
     "11": [("WIDTH = 8, 256", "WIDTH = 8, 16"), ("[10, 100, 1000]", "[10, 100]")],
     "12": [
-        ("ROWS = 64", "ROWS = 2"),
+        ("Linear(320, 320", "Linear(16, 16"),
+        ("ROWS, 320", "ROWS, 16"),
         ("[2, 10, 40], 120", "[2, 10], 12"),
+        ("layers=1, batch_size=12", "width=16, layers=1, batch_size=1"),
+        ("width=64, layers=2, batch_size=BATCH", "width=16, layers=1, batch_size=BATCH"),
         ("BATCH, STEPS = 24, 150", "BATCH, STEPS = 1, 12"),
     ],
-    "13": [("STEPS = 160", "STEPS = 12")],
-    "14": [("time.sleep(0.025)", "pass"), ("per-node=4", "per-node=2"), ("make, 4,", "make, 2,")],
+    "13": [("STEPS = 160", "STEPS = 12"), ("turns=16", "turns=2")],
+    "14": [
+        ("time.sleep(0.025)", "pass"),
+        ("100e6 / 8", "10e9 / 8"),
+        ("per-node=4", "per-node=2"),
+        ("make, 4,", "make, 2,"),
+    ],
 }
 
 
