@@ -1,19 +1,29 @@
 """What nbval does not check: the lessons' form."""
 
 import re
+from functools import cache
 
 import nbformat
 import pytest
 
-from tests.support import NOTEBOOKS, cells
+from tests.support import NOTEBOOKS
 
 each_notebook = pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+@cache
+def read(notebook):
+    return nbformat.read(notebook, as_version=4)
+
+
+def cells(notebook):
+    return read(notebook).cells
 
 
 @each_notebook
 def test_outputs_are_stored_clean_and_all_compared(notebook):
     assert notebook.stat().st_size < 600_000
-    assert "widgets" not in nbformat.read(notebook, as_version=4).metadata
+    assert "widgets" not in read(notebook).metadata
     code = [cell for cell in cells(notebook) if cell.cell_type == "code"]
     assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
     for cell in code:

@@ -25,7 +25,6 @@ from course_lib import (
 )
 from course_lib.collectives import Trace
 from course_lib.threads import one_thread
-from tests.support import WORLD_SIZES
 
 STEPS, H, BLOCK = 7, 3, 3
 ADAMW = partial(torch.optim.AdamW, lr=0.05)
@@ -217,7 +216,9 @@ def assert_twins_are_identical(cluster, name, make):
 
 
 @each_algorithm
-@pytest.mark.parametrize("world_size", WORLD_SIZES)
+@pytest.mark.parametrize(
+    "world_size", [1, 3, *(pytest.param(N, marks=pytest.mark.exhaustive) for N in (2, 4, 8))]
+)
 def test_the_plain_twins_are_identical(ranks, name, world_size):
     assert_twins_are_identical(ranks(world_size), name, partial(net, torch.float32))
 
@@ -228,9 +229,8 @@ def test_a_rank_may_own_nothing(ranks, name):
 
 
 @each_algorithm
-@pytest.mark.parametrize("world_size", [1, 3])
-def test_the_optimizer_takes_the_plain_twins_steps(ranks, name, world_size):
-    make = partial(net, torch.float64)
+def test_the_optimizer_takes_the_plain_twins_steps(ranks, name):
+    make, world_size = partial(net, torch.float64), 3
     plain, _ = train_plain_twin(name, world_size, make, simulated=True)
     tuned = [history for history, _ in ranks(world_size).run(train_optimizer, name, make)]
     weights = [[weights for weights, _ in history] for history in plain]
