@@ -42,18 +42,28 @@ SMALLER = {
     ],
     "07": [("seed=4), 500", "seed=4), 20"), ("world_size=4, steps=100", "world_size=2, steps=4")],
     "09": [
-        ("STEPS = 120", "STEPS = 12"),
+        ("cluster = Cluster(N)\n", ""),  # a cell earlier, so that its ranks can be broken
+        ("STEPS = 120", "STEPS, cluster = 12, Cluster(N)"),
         ("width=48, layers=2", "width=16, layers=1"),
         ("range(12, 24)", "range(8, 20)"),
         ("range(7)", "range(1)"),
         ("steps=20, turns=2", "steps=12, turns=1"),
     ],
     "10": [
+        ("deep_linear(24)", "deep_linear(3, 512)"),
+        ("STEPS = 12", "STEPS = 2"),
+        ("layers=10, width=200", "layers=2, width=200"),
+        ("deep_linear(layers=8, ", "deep_linear(layers=2, "),
+        ("range(12)", "range(2)"),
         ("BATCH = 2048", "BATCH = 8"),
         ("randn(1024, 128)", "randn(8, 128)"),
         ("width=384), torch.randn(BATCH, 384)", "width=16), torch.randn(BATCH, 16)"),
     ],
-    "11": [("WIDTH = 8, 256", "WIDTH = 8, 16"), ("[10, 100, 1000]", "[10, 100]")],
+    "11": [
+        ("5e-5, 200", "5e-5, 20"),
+        ("WIDTH = 8, 256", "WIDTH = 8, 16"),
+        ("[10, 100, 1000]", "[10, 100]"),
+    ],
     "12": [
         ("Linear(320, 320", "Linear(16, 16"),
         ("ROWS, 320", "ROWS, 16"),
