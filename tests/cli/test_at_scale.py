@@ -192,7 +192,9 @@ def test_a_full_disk_is_named_on_every_rank_and_leaves_the_checkpoint(ranks, tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "precision", ["float32", pytest.param("bfloat16", marks=pytest.mark.exhaustive)]
+)
 def test_stage_3_and_recomputing_do_not_change_the_bits(ranks, job, precision):
     def run(method, **settings):
         own = job(method, size="small", steps=3, precision=precision, **settings)

@@ -7,7 +7,7 @@ import torch
 from course_lib.cli import demo as demo_command
 from course_lib.cli import main
 from course_lib.experiments.demos.judging import demos
-from tests.support import broken_library, python, slow
+from tests.support import broken_library, python
 
 
 @pytest.fixture
@@ -23,13 +23,23 @@ def demo(tmp_path, capsys):
     return run
 
 
-# At five steps, one of streaming's fragments is still on its way when the demo ends.
-@pytest.mark.parametrize("name", ["zero2", *slow("zero3", "streaming")])
-def test_it_prints_a_table_and_saves_a_plot(demo, name):
-    code, lines = demo(name, "--nproc=3")
+def test_it_prints_a_table_and_saves_a_plot(demo):
+    code, lines = demo("zero2", "--nproc=3")
     assert code == 0 and lines[0] == "world size 3, cpu, gloo, 5 steps"
-    assert lines[3].startswith(f"{name} ordered identical")
-    assert lines[4].startswith((f"{name} native within tolerance", "streaming native identical"))
+    assert lines[3].startswith("zero2 ordered identical")
+    assert lines[4].startswith("zero2 native within tolerance")
+
+
+@pytest.mark.slow
+def test_with_no_name_it_runs_each_demo_and_here_on_an_emulated_link(demo, monkeypatch):
+    """After five steps, one of streaming's fragments is still on its way."""
+    chosen = {name: demos()[name] for name in ("zero3", "streaming")}
+    monkeypatch.setattr(demo_command, "demos", lambda: chosen)
+    code, lines = demo("--nproc=3", "--link=250,1")
+    assert code == 0 and "gloo, emulated link of 250 Mb/s and 1 ms" in lines[0]
+    assert lines[3].startswith("zero3 ordered identical")
+    assert lines[4].startswith("zero3 native within tolerance")
+    assert lines[5].startswith("streaming ordered identical")
 
 
 def test_a_mismatch_fails_the_run(demo, monkeypatch):
@@ -104,13 +114,6 @@ def test_bad_arguments(argument, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["demo", argument])
     assert message in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_a_demo_on_an_emulated_link_matches_and_says_so(demo):
-    code, lines = demo("zero", "--nproc=2", "--link=250,1")
-    assert code == 0 and "gloo, emulated link of 250 Mb/s and 1 ms" in lines[0]
-    assert lines[3].startswith("zero ordered identical")
 
 
 def test_a_link_that_cannot_be_used(capsys):
