@@ -131,6 +131,7 @@ def test_importing_an_algorithm_loads_nothing_of_the_notebook():
     assert done.stdout == "set()\n", done.stderr
 
 
-def test_every_module_declares_exports_that_exist():
+def test_every_module_imports_and_has_the_names_that_it_exports():
     modules = [importlib.import_module(name) for name in SOURCES if "__main__" not in name]
-    assert [(m, name) for m in modules for name in m.__all__ if not hasattr(m, name)] == []
+    exports = [(module, name) for module in modules for name in getattr(module, "__all__", ())]
+    assert [pair for pair in exports if not hasattr(*pair)] == []

@@ -5,8 +5,6 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-__all__ = ["Alphas", "compute_alphas", "consensus"]
-
 Unsort = Literal["published", "inverse"]
 
 EPS = 1e-8

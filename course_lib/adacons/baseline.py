@@ -10,8 +10,6 @@ from course_lib.collectives import RealGroup, SimulatedGroup, real, simulated
 from course_lib.collectives.flat import copy_into, flatten
 from course_lib.optimizers import Exchange, Replica
 
-__all__ = ["MeanOfNormalized"]
-
 
 class MeanOfNormalized(Exchange):
     """Use it as `RealOptimizer(model, torch.optim.SGD, MeanOfNormalized(), lr=0.1)`."""

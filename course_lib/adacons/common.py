@@ -9,8 +9,6 @@ from torch import Tensor
 from course_lib.adacons.alphas import Alphas
 from course_lib.optimizers.engine.engine import Engine
 
-__all__: list[str] = []
-
 _KEY = "smoothed_alphas"
 
 

@@ -19,8 +19,6 @@ from course_lib.collectives import RealGroup, background
 from course_lib.collectives.background import Operation, Pipeline
 from course_lib.optimizers import Replica
 
-__all__: list[str] = []
-
 _IN_FLIGHT = 4
 
 

@@ -13,8 +13,6 @@ from course_lib.collectives.flat import copy_into
 from course_lib.optimizers import Bucket, Exchange, Replica
 from course_lib.optimizers.exchanges.exchange import Gradients
 
-__all__: list[str] = []
-
 
 def two_pass(rank: AdaConsRank, g: Parts, group: RealGroup) -> None:
     # 1. Sum the gradients, unless DDP's hook has.

@@ -12,8 +12,6 @@ from course_lib.optimizers.exchanges.exchange import Exchange
 from course_lib.optimizers.layouts.buckets import part_of
 from course_lib.optimizers.layouts.parameters import Parameters
 
-__all__: list[str] = []
-
 Passes = Literal["two_pass", "one_pass"]
 
 

@@ -24,8 +24,6 @@ from course_lib.collectives.flat import copy_into, flatten, gradients
 from course_lib.collectives.real_group import rank_and_world_size
 from course_lib.threads import one_thread
 
-__all__ = ["adacons_step", "simulated_adacons_step", "simulated_two_pass_step", "two_pass_step"]
-
 
 def two_pass_step(
     params: Sequence[Tensor],  # the model's parameters

@@ -19,8 +19,6 @@ from course_lib.optimizers.exchanges.replica import headroom
 from course_lib.optimizers.guards.model import refuse_complex
 from course_lib.optimizers.saved import snapshot
 
-__all__: list[str] = []
-
 Parts = Sequence[Sequence[Tensor]]  # for each bucket, a vector for each parameter
 
 

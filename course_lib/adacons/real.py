@@ -13,8 +13,6 @@ from course_lib.adacons.ddp import FirstPass
 from course_lib.adacons.parts import Passes, parts_for
 from course_lib.optimizers import RealOptimizer
 
-__all__ = ["AdaCons"]
-
 
 class AdaCons(Aggregating, RealOptimizer):
     """Steps `optimizer_class` on Σ αᵢ·gᵢ/‖gᵢ‖, in place of the mean of the ranks' gradients.

@@ -11,8 +11,6 @@ from course_lib.adacons.common import Aggregating
 from course_lib.adacons.parts import Passes, parts_for
 from course_lib.optimizers import SimulatedOptimizer
 
-__all__ = ["SimulatedAdaCons"]
-
 
 class SimulatedAdaCons(Aggregating, SimulatedOptimizer):
     """`AdaCons` over `replicas`, a list with a model for each rank."""

@@ -5,8 +5,6 @@ from typing import Any
 from course_lib.memory import tensors_in
 from course_lib.torch_internals import DispatchMode
 
-__all__: list[str] = []
-
 # By name, the place of a product's first factor among its arguments. The second follows it.
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "addmv": 1, "baddbmm": 1, "addbmm": 1}
 _FACTORIZATIONS = ("linalg_", "cholesky", "triangular_solve", "geqrf", "ormqr")

@@ -7,8 +7,6 @@ from pathlib import Path
 
 from course_lib.assignments.bench import Bench
 
-__all__ = ["Assignment", "Question", "Stage"]
-
 _PACKAGE = Path(__file__).resolve().parents[1]
 _IN_WHEEL = _PACKAGE / "handouts"  # a wheel has the checkout's assignments/ there
 FOLDER = _IN_WHEEL if _IN_WHEEL.is_dir() else _PACKAGE.parent / "assignments"

@@ -25,8 +25,6 @@ from course_lib.collectives.cost import Link
 from course_lib.exercises.toolkit.feedback import Fault, is_unwritten
 from course_lib.exercises.toolkit.real_ranks import run_on
 
-__all__: list[str] = []
-
 Result = TypeVar("Result")
 
 _NOT_WRITTEN = "It reached a part that is not written yet"

@@ -11,8 +11,6 @@ from course_lib.assignments.submission import broken_rule, read_submission
 from course_lib.exercises.toolkit.feedback import Fault, Feedback, Status
 from course_lib.threads import one_thread
 
-__all__ = ["ASSIGNMENTS", "check_assignment"]
-
 ASSIGNMENTS = {m.ASSIGNMENT.number: m.ASSIGNMENT for m in (data_parallel, zero, muon, speedrun)}
 
 

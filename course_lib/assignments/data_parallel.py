@@ -17,8 +17,6 @@ from course_lib.assignments.values import Values, close, copied, side_by_side
 from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.traffic import Call, bytes_sent, watching_traffic
 
-__all__: list[str] = []
-
 _STEPS, _BLOCKS, _LR = 3, 12, 0.05
 _SPARE_BYTES = 1.1  # times one all-reduce of the gradients
 _HIDDEN_SHARE = 0.7

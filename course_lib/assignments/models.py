@@ -7,8 +7,6 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-__all__: list[str] = []
-
 INPUTS, OUTPUTS = 7, 5
 WRONG_MEANS = {
     "summed": "The gradients were summed, and not averaged.",

@@ -29,8 +29,6 @@ from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.traffic import Call, bytes_sent, watching_traffic
 from course_lib.muon import newton_schulz
 
-__all__: list[str] = []
-
 _LR, _MOMENTUM, _ITERATIONS, _STEPS, _BATCH = 0.02, 0.75, 5, 2, 16
 _SPARE_WORK, _SPARE_STATE, _SPARE_BALANCE, _SPARE_BYTES, _SPARE_GIANT = 1.1, 1.25, 1.1, 1.3, 1.25
 

@@ -25,8 +25,6 @@ from course_lib.cluster.limits.memory import MemoryLimit
 from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.traffic import bytes_sent, watching_traffic
 
-__all__: list[str] = []
-
 # The scores of the methods in solutions/. A test measures them again.
 TO_BEAT = {"ZeRO with Adam": 1.52, "local Adam": 0.86, "DiLoCo": 0.58}
 

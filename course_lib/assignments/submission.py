@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from importlib.util import decode_source
 from pathlib import Path
 
-__all__ = ["Submission", "read_submission"]
-
 _NUMBER = re.compile(rb"^(?:\xef\xbb\xbf)?ASSIGNMENT *= *([1-4])\b", re.M)
 _ANSWER = re.compile(r"^ANSWER_(\d{1,2}) *= *r?(\"\"\"|''')(.*?)\2", re.M | re.S)
 

@@ -8,8 +8,6 @@ from torch import Tensor
 
 from course_lib.exercises.toolkit.feedback import Fault
 
-__all__: list[str] = []
-
 # By name. They are kept in numpy, so that a rank's memory limit does not count them.
 Values = dict[str, numpy.ndarray]
 History = Sequence[Values]  # the weights at the start, and after each step

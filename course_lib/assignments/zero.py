@@ -30,8 +30,6 @@ from course_lib.cluster.limits.memory import MemoryLimit
 from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.traffic import bytes_sent, watching_traffic
 
-__all__: list[str] = []
-
 _LAYERS, _BATCH, _SPARE_LAYERS, _SPARE_BYTES = 44, 2, 10, 1.1
 # With its usual eps, Adam would hide a gradient of the wrong scale.
 _ADAM: dict[str, Any] = {"lr": 0.01, "betas": (0.8, 0.9), "eps": 0.05}

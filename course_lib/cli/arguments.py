@@ -4,8 +4,6 @@ import argparse
 
 from course_lib.collectives.cost import LINKS, Link
 
-__all__: list[str] = []
-
 LINK_FORMS = f"Mb/s, or Mb/s and milliseconds as in 250,1; or one of {', '.join(LINKS)}"
 
 

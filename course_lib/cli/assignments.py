@@ -7,8 +7,6 @@ from course_lib.assignments import ASSIGNMENTS
 from course_lib.cli.lessons import copy_missing
 from course_lib.commands import course_command
 
-__all__: list[str] = []
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(

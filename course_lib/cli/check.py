@@ -8,8 +8,6 @@ from course_lib.assignments.report import stage_text
 from course_lib.cli.arguments import positive
 from course_lib.exercises import Feedback
 
-__all__: list[str] = []
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     option = parser.add_argument

@@ -16,8 +16,6 @@ from course_lib.collectives import real
 from course_lib.commands import course_command
 from course_lib.gpus import gpu_problem, installed_gpus
 
-__all__: list[str] = []
-
 _PACKAGES = (
     *("numpy", "beautifulsoup4", "cloudpickle", "filelock", "jupyterlab", "ipywidgets"),
     *("matplotlib", "nbval", "scikit-learn", "tqdm"),

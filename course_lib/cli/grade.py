@@ -12,8 +12,6 @@ from course_lib.cli.lessons import exercises_in, find_lessons
 from course_lib.grading.spreadsheet import write_csv
 from course_lib.grading.text import one_line
 
-__all__: list[str] = []
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     option = parser.add_argument

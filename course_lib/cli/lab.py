@@ -9,8 +9,6 @@ from pathlib import Path
 
 from course_lib.cli import lessons
 
-__all__: list[str] = []
-
 _DEFAULT = Path("rank-by-rank-lessons")
 
 

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-__all__: list[str] = []
-
 _PACKAGE = Path(__file__).resolve().parents[1]
 IN_CHECKOUT = not (_PACKAGE / "lessons").is_dir()  # a wheel has notebooks/ there
 FOLDER = _PACKAGE.parent / "notebooks" if IN_CHECKOUT else _PACKAGE / "lessons"

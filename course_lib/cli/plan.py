@@ -8,8 +8,6 @@ from course_lib.collectives.cost import ModelledTime
 from course_lib.experiments.planning import GPUS, MODELS, Machines, advise, plan
 from course_lib.experiments.planning.planner import plannable
 
-__all__: list[str] = []
-
 _MODELS = {label.replace(" ", ""): model for label, model in MODELS.items()}
 _GPUS = {label.partition(",")[0].replace(" ", ""): label for label in GPUS}
 

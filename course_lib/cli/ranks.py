@@ -11,8 +11,6 @@ import torch.distributed as dist
 from course_lib.cluster import Cluster, group
 from course_lib.collectives.cost import Link
 
-__all__: list[str] = []
-
 T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 600.0

@@ -15,8 +15,6 @@ from collections.abc import Callable, Sequence
 from course_lib.cluster import MAX_RANKS, ClusterError, group
 from course_lib.cluster.errors import describe_exit
 
-__all__: list[str] = []
-
 _LAUNCHER = "COURSE_TORCHRUN_PID"  # set for the ranks of `demo --torchrun`
 # Python and native libraries exit with 1 when they crash, so a rank has its own code for this.
 _MISMATCH = 41

@@ -9,8 +9,6 @@ from types import ModuleType
 
 from course_lib.cluster import group
 
-__all__: list[str] = []
-
 START_AGAIN = (
     "Run again from the cell (or the line) that made the cluster. New ranks have no variables, so "
     "they also need the cells after it that scatter or push, and the earlier %%ranks cells."

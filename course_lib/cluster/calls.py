@@ -23,8 +23,6 @@ from course_lib.cluster.watch import board, diagnosis, stacks
 from course_lib.cluster.watch.counting import CountingHangDetector
 from course_lib.cluster.watch.hang_detector import HangDetector
 
-__all__: list[str] = []
-
 _GRACE_SECONDS = 1.0  # after a rank fails, for the others to fail or finish by themselves
 _ABORT_SECONDS = 3.0  # for them to obey an abort, before they are killed
 _REJOIN_SECONDS = 10.0

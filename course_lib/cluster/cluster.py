@@ -20,13 +20,11 @@ from course_lib.cluster.limits.settings import Limits
 from course_lib.cluster.processes import disk, output, variables
 from course_lib.cluster.processes.messages import SendLog
 from course_lib.cluster.processes.packing import pack, unpack
-from course_lib.cluster.processes.plan import MAX_RANKS, make_plan
+from course_lib.cluster.processes.plan import make_plan
 from course_lib.cluster.processes.team import Team
 from course_lib.cluster.timeline import Timeline
 from course_lib.collectives.cost import Link
 from course_lib.commands import course_command
-
-__all__ = ["MAX_RANKS", "Cluster"]
 
 _LOG_SECONDS = 30.0
 Result = TypeVar("Result")

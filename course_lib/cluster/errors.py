@@ -12,8 +12,6 @@ from pathlib import Path
 from course_lib.cluster import advice
 from course_lib.cluster.watch import stacks
 
-__all__ = ["ClusterError", "DeadlockError", "MismatchError", "RankError"]
-
 _GLOO = re.compile(r"gloo[/\\]|pair closure")
 _USUAL_CAUSES = {
     "SIGKILL": " (by someone, or by the system for want of memory)",

@@ -16,8 +16,6 @@ import torch.distributed as dist
 from course_lib.commands import course_command
 from course_lib.gpus import gpu_problem
 
-__all__ = ["current_device"]
-
 _LOOPBACK = {"darwin": "lo0", "win32": "Loopback Pseudo-Interface 1"}.get(sys.platform, "lo")
 NO_GPUS = "-1"  # for CUDA_VISIBLE_DEVICES; on Windows an empty value would unset the variable
 _device = torch.device("cpu")

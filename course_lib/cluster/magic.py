@@ -8,8 +8,6 @@ from course_lib.cluster.cluster import Cluster, current_cluster, has_made_a_clus
 from course_lib.cluster.errors import ClusterError, RankError
 from course_lib.cluster.processes import variables
 
-__all__: list[str] = []
-
 
 def register(shell: Any) -> None:
     """Teach an IPython shell the `%%ranks` magic, once."""

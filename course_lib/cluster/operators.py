@@ -11,8 +11,6 @@ import torch
 
 from course_lib import torch_internals
 
-__all__: list[str] = []
-
 Kernel = Callable[..., Any]  # kernel(start, *args), where start(*args) passes the call on
 
 _kernels: dict[str, Mapping[str, Kernel]] = {}  # by owner, with the outermost first

@@ -9,8 +9,6 @@ from typing import Literal, NamedTuple
 from course_lib.cluster.limits.settings import describe_link
 from course_lib.collectives.cost import Link
 
-__all__ = ["Interval", "Timeline"]
-
 Activity = Literal["compute", "wait", "transfer"]
 
 

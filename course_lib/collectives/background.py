@@ -29,8 +29,6 @@ from course_lib.collectives.real_group import RealGroup, Transport
 from course_lib.collectives.trace import recorded_as
 from course_lib.torch_internals import copy_each
 
-__all__: list[str] = []
-
 T = TypeVar("T")
 Operation = Generator[Any, None, T]
 Parts = Sequence[Tensor]

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-__all__ = ["chunk_size", "pad"]
-
 
 def chunk_size(numel: int, world_size: int) -> int:
     """⌈numel / world_size⌉: the elements that each rank gets from an even split."""

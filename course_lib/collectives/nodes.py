@@ -17,8 +17,6 @@ from course_lib.collectives.real_group import RealGroup
 from course_lib.collectives.simulated_group import SimulatedGroup
 from course_lib.torch_internals import timeout_of
 
-__all__ = ["RealNodes", "SimulatedNodes"]
-
 # Each process group's meshes, by ranks_per_node. Every one holds sockets, so they are made once.
 _meshes = WeakIdKeyDictionary()
 

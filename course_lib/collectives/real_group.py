@@ -10,8 +10,6 @@ from torch import Tensor
 
 from course_lib.collectives.trace import record
 
-__all__ = ["Algorithm", "RealGroup"]
-
 Algorithm = Literal["ordered", "native"]
 
 # Keeps our messages apart from any that the caller has in flight under the default tag, 0.

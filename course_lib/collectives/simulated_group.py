@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-__all__ = ["SimulatedGroup"]
-
 
 class SimulatedGroup:
     """The simulated ranks that talk to one another, given by their global ranks.

@@ -15,8 +15,6 @@ from course_lib.collectives.chunks import add_in_rank_order
 from course_lib.collectives.simulated_group import SimulatedGroup
 from course_lib.collectives.trace import recorded_as
 
-__all__: list[str] = []
-
 
 def reduce_scatter(
     vectors: Sequence[Tensor],

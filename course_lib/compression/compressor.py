@@ -11,8 +11,6 @@ from course_lib.collectives import RealGroup, SimulatedGroup, background, simula
 from course_lib.collectives.background import Operation
 from course_lib.compression.codes import pack, unpack
 
-__all__ = ["Compressor"]
-
 Message = Sequence[Tensor]
 Kept = dict[str, Tensor]  # what a rank keeps for one tensor between steps, such as its "residual"
 

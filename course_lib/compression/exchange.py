@@ -22,8 +22,6 @@ from course_lib.optimizers.exchanges.exchange import Step
 from course_lib.optimizers.guards.model import refuse_complex
 from course_lib.optimizers.saved import PLAIN, RESIDUALS, snapshot
 
-__all__: list[str] = []
-
 
 class CompressedMean(Exchange):
     """It waits for the step or for clipping, and does not send during backward.

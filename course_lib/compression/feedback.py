@@ -12,8 +12,6 @@ from course_lib.collectives.background import Operation
 from course_lib.collectives.flat import flatten
 from course_lib.compression.compressor import Compressor, Kept, check_compressor
 
-__all__ = ["as_twins"]
-
 Result = tuple[list[Tensor], list[Kept]]  # for each tensor: the mean, and what to keep next
 
 

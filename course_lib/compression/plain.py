@@ -27,15 +27,6 @@ from course_lib.collectives.real_group import rank_and_world_size
 from course_lib.compression.codes import dequantize, largest, orthonormal, quantize, spread
 from course_lib.threads import one_thread
 
-__all__ = [
-    "power_sgd_mean",
-    "quantized_mean",
-    "simulated_power_sgd_mean",
-    "simulated_quantized_mean",
-    "simulated_top_k_mean",
-    "top_k_mean",
-]
-
 ByRank = Sequence[Tensor]
 
 

@@ -13,8 +13,6 @@ from course_lib.collectives.flat import flatten, unflatten
 from course_lib.compression.codes import first_q, orthonormal
 from course_lib.compression.compressor import Compressor, Kept
 
-__all__ = ["PowerSGD"]
-
 
 @dataclass(frozen=True)
 class PowerSGD(Compressor):

@@ -13,8 +13,6 @@ from course_lib.collectives.flat import copy_into, flatten, unflatten
 from course_lib.compression.codes import dequantize, pack, quantize, unpack
 from course_lib.compression.compressor import Compressor, Kept, Message
 
-__all__ = ["Quantize"]
-
 
 @dataclass(frozen=True)
 class Quantize(Compressor):

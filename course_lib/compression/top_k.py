@@ -9,8 +9,6 @@ from torch import Tensor
 from course_lib.compression.codes import largest, spread
 from course_lib.compression.compressor import Compressor, Message
 
-__all__ = ["TopK"]
-
 
 @dataclass(frozen=True)
 class TopK(Compressor):

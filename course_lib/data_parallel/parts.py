@@ -7,8 +7,6 @@ from course_lib.compression.exchange import CompressedMean
 from course_lib.optimizers import Mean, Replicated
 from course_lib.optimizers.engine.parts import Parts
 
-__all__: list[str] = []
-
 
 def parts_for(
     optimizer_class: Any, bucket_bytes: float | None, compress: Compressor | None, **keywords: Any

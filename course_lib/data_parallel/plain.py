@@ -20,8 +20,6 @@ from course_lib.collectives.flat import copy_into, flatten, gradients
 from course_lib.collectives.real_group import rank_and_world_size
 from course_lib.threads import one_thread
 
-__all__ = ["data_parallel_step", "simulated_data_parallel_step"]
-
 Buckets = Sequence[Sequence[Tensor]]
 
 

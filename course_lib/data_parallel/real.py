@@ -9,8 +9,6 @@ from course_lib.compression import Compressor
 from course_lib.data_parallel.parts import parts_for
 from course_lib.optimizers import RealOptimizer
 
-__all__ = ["DataParallelOptimizer"]
-
 
 class DataParallelOptimizer(RealOptimizer):
     """Averages the gradients during backward, and then steps `optimizer_class` on every rank.

@@ -10,8 +10,6 @@ from course_lib.compression import Compressor
 from course_lib.data_parallel.parts import parts_for
 from course_lib.optimizers import SimulatedOptimizer
 
-__all__ = ["SimulatedDataParallelOptimizer"]
-
 
 class SimulatedDataParallelOptimizer(SimulatedOptimizer):
     """`DataParallelOptimizer` over `replicas`, a list with a model for each rank."""

@@ -12,8 +12,6 @@ from course_lib.exercises.toolkit.costs import all_reduce_bytes, check_cost
 from course_lib.exercises.toolkit.real_ranks import watch_real_ranks
 from course_lib.experiments import compare
 
-__all__: list[str] = []
-
 
 def mean_of_normalized(generator: Generator) -> Iterator[Case]:
     """A rank knows its own norm without asking, so this costs exactly what the plain mean costs.

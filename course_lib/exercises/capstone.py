@@ -15,8 +15,6 @@ from course_lib.exercises.toolkit.real_ranks import watch_real_ranks
 from course_lib.exercises.toolkit.traffic import whole_bytes_sent
 from course_lib.experiments import compare
 
-__all__: list[str] = []
-
 
 def fewest_ranks(generator: Generator) -> Iterator[Case]:
     """More ranks shrink only the gradients and the state. The weights stay whole, so as they come

@@ -18,8 +18,6 @@ from course_lib.exercises.toolkit.traffic import Call
 from course_lib.experiments import compare
 from course_lib.views import table
 
-__all__: list[str] = []
-
 
 def average(generator: Generator) -> Iterator[Case]:
     """An all-reduce has a middle, in which each rank holds only its own shard of the sum. Work that

@@ -13,8 +13,6 @@ from course_lib.exercises.toolkit.real_ranks import on_real_ranks, watch_real_ra
 from course_lib.exercises.toolkit.traffic import watching_calls
 from course_lib.experiments import compare
 
-__all__: list[str] = []
-
 
 def largest_matrix_rank(generator: Generator) -> Iterator[Case]:
     """PowerSGD's message grows with the matrix's sides, and the gradient with its area. So the

@@ -14,8 +14,6 @@ from course_lib.exercises.toolkit.real_ranks import watch_real_ranks
 from course_lib.experiments import compare
 from course_lib.views import grid
 
-__all__: list[str] = []
-
 _FAR = 10_000  # from zero, compared with a spread of about 3
 
 

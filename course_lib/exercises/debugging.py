@@ -13,8 +13,6 @@ from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.real_ranks import on_real_ranks
 from course_lib.views import grid, table
 
-__all__: list[str] = []
-
 _SLACK = 1.03  # how much slower than the greedy split a learner's may be
 
 

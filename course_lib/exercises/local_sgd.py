@@ -12,8 +12,6 @@ from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.real_ranks import watch_real_ranks
 from course_lib.local_sgd import QuadraticRule, lr_curve, plan_rounds
 
-__all__: list[str] = []
-
 
 def count_syncs(generator: Generator) -> Iterator[Case]:
     """The count needs only the learning rates, so a run's traffic is known before it starts, and

@@ -12,8 +12,6 @@ from course_lib.exercises.toolkit.real_ranks import on_real_ranks
 from course_lib.memory import Allocations
 from course_lib.muon import COEFFICIENTS, newton_schulz
 
-__all__: list[str] = []
-
 
 def iterations_needed(generator: Generator) -> Iterator[Case]:
     """While a value is small, each iteration multiplies it by about `a`, so the count grows only

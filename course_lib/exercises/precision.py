@@ -12,8 +12,6 @@ from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.real_ranks import on_real_ranks, watch_real_ranks
 from course_lib.views import table
 
-__all__: list[str] = []
-
 _LR = 0.5
 _ROUNDING = 0.003  # of an element. On four ranks, float16 costs at most four roundings of 0.05%.
 

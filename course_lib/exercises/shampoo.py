@@ -15,8 +15,6 @@ from course_lib.exercises.toolkit.real_ranks import on_real_ranks
 from course_lib.exercises.toolkit.traffic import Call, watching_calls, whole_bytes_sent
 from course_lib.shampoo import tile
 
-__all__: list[str] = []
-
 
 def shampoo_state_bytes(generator: Generator) -> Iterator[Case]:
     """A square block keeps six numbers for each parameter, which is three times what Adam keeps.

@@ -14,8 +14,6 @@ from course_lib.exercises.toolkit.real_ranks import watch_real_ranks
 from course_lib.experiments import compare
 from course_lib.zero import assign_tensors, shard_of
 
-__all__: list[str] = []
-
 _ADAM_BYTES = 8  # m and v, in float32
 
 

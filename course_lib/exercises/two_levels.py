@@ -11,8 +11,6 @@ from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.real_ranks import on_real_ranks
 from course_lib.exercises.toolkit.traffic import watching_calls
 
-__all__: list[str] = []
-
 
 def shortest_round(generator: Generator) -> Iterator[Case]:
     """More fragments do not allow a shorter round, since the link must carry the same bytes in

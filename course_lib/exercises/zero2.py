@@ -13,8 +13,6 @@ from course_lib.exercises.toolkit.costs import all_reduce_bytes, check_cost, few
 from course_lib.exercises.toolkit.real_ranks import watch_real_ranks
 from course_lib.experiments import compare
 
-__all__: list[str] = []
-
 _LR, _BETA = 0.5, 0.75  # exact in binary, and unlike each other and their complements
 _TRAFFIC = "A reduce-scatter and an all-gather are enough. An all-reduce alone costs as much."
 

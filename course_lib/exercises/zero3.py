@@ -15,8 +15,6 @@ from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.real_ranks import on_real_ranks
 from course_lib.memory import Allocations
 
-__all__: list[str] = []
-
 
 def ranks_needed(generator: Generator) -> Iterator[Case]:
     """The whole units do not shrink with N. So the largest unit sets a floor that no number of

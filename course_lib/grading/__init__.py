@@ -5,5 +5,3 @@ is. `learners` and `platforms` say whose it is, and `choosing` picks the copy to
 `assignments` run it. `classroom` takes a class through all of that. `tables`, `spreadsheet` and
 `pages` report the results, and `outputs` saves them.
 """
-
-__all__: list[str] = []

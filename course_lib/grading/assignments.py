@@ -12,8 +12,6 @@ from course_lib.grading.entries import Entry
 from course_lib.grading.files import copy_helpers
 from course_lib.grading.results import Mark, Result, Task
 
-__all__: list[str] = []
-
 _STAGE_SHARE = 2 / 5  # of the limit for a notebook
 
 

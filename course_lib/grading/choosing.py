@@ -6,8 +6,6 @@ from course_lib.grading.contents import Contents, Copy
 from course_lib.grading.entries import Entry
 from course_lib.grading.results import Learner, Result, Task
 
-__all__: list[str] = []
-
 
 def choose(
     learner: Learner, task: Task, contents: Contents, strays: Sequence[Entry]

@@ -12,8 +12,6 @@ from course_lib.grading.notebooks import Lesson, Notebook
 from course_lib.grading.results import Gradebook, Learner, Result, Task
 from course_lib.grading.text import one_line
 
-__all__: list[str] = []
-
 
 class Classroom:
     """Sorts out what was handed in, without running any of it.

@@ -9,8 +9,6 @@ from course_lib.grading.entries import Entry
 from course_lib.grading.notebooks import Lesson, Notebook, lessons_in
 from course_lib.grading.results import Task
 
-__all__: list[str] = []
-
 
 @dataclass(frozen=True, eq=False)
 class Copy:

@@ -11,8 +11,6 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
-__all__: list[str] = []
-
 _FILE = Path(__file__).with_suffix(".json")
 _SOLUTION = "<details><summary>Solution</summary>"
 

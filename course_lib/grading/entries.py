@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-__all__: list[str] = []
-
 
 @dataclass(eq=False)
 class Entry:

@@ -9,8 +9,6 @@ from pathlib import Path, PureWindowsPath
 from course_lib.grading.entries import Entry, is_litter
 from course_lib.grading.zips import unpack
 
-__all__: list[str] = []
-
 _OTHER_ARCHIVES = (".7z", ".rar", ".tar", ".tgz", ".gz", ".bz2", ".xz")
 _HELPERS = (".py", ".txt")  # their own modules and texts
 

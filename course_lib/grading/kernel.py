@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 
-__all__: list[str] = []
-
 GRACE_SECONDS, START_SECONDS = 10, 120
 
 

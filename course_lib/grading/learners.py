@@ -9,8 +9,6 @@ from course_lib.grading.platforms import METADATA, find_owners
 from course_lib.grading.results import Learner
 from course_lib.grading.text import one_line
 
-__all__: list[str] = []
-
 Work = Callable[[Entry], Set[str]]  # the labels of the lessons and assignments under an entry
 
 

@@ -17,8 +17,6 @@ from course_lib.grading.kernel import GRACE_SECONDS, START_SECONDS, Kernel, Outc
 from course_lib.grading.notebooks import names_in
 from course_lib.grading.results import CHECKED, OLDER, Mark
 
-__all__: list[str] = []
-
 _CELL_SHARE, _CHECK_SHARE = 1 / 3, 1 / 5  # of the limit, so that one endless loop leaves time over
 _TROUBLE = {"timed out": "ran out of time", "crashed": "ended its Python process"}
 _EXPORT = """

@@ -10,8 +10,6 @@ from pathlib import Path
 from course_lib.grading.editions import was_handed_out
 from course_lib.grading.results import Task
 
-__all__: list[str] = []
-
 MOST_BYTES = 100_000_000
 
 # A definition, a check of it by its name, or a check of something else in its place.

@@ -9,8 +9,6 @@ from course_lib.grading.results import Gradebook, Learner
 from course_lib.grading.spreadsheet import CSV_START
 from course_lib.grading.text import file_stems
 
-__all__: list[str] = []
-
 _PRIVATE = "instructor"  # a folder, so that the learners' pages can be sent out without it
 
 

@@ -12,8 +12,6 @@ from course_lib.grading import tables
 from course_lib.grading.results import OLDER, Gradebook, Learner, Mark, Result, Task
 from course_lib.grading.text import clip, visible
 
-__all__: list[str] = []
-
 PAGE_START = '<!DOCTYPE html>\n<meta charset="utf-8"><meta name="generator" content="Rank by Rank">'
 _MOST_CHARACTERS = 50_000  # of any one text
 _HEAD = """

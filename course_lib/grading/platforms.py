@@ -10,8 +10,6 @@ import yaml
 
 from course_lib.grading.entries import Entry
 
-__all__: list[str] = []
-
 METADATA = "submission_metadata.yml"
 
 # The name, LATE, the user's number, and then the attachment's number and the file's own name.

@@ -8,8 +8,6 @@ from course_lib.assignments import Assignment, Question
 from course_lib.exercises.toolkit.feedback import Status
 from course_lib.grading.entries import Entry
 
-__all__: list[str] = []
-
 CHECKED = get_args(Status)  # what a learner's own check can say
 # These leave a mark open, so no total is given until the instructor has settled them.
 OPEN = ("ambiguous", "unreadable", "unrecognized", "not graded")

@@ -7,8 +7,6 @@ from pathlib import Path
 
 from course_lib.grading.text import visible
 
-__all__: list[str] = []
-
 CSV_START = '\ufeff"learner","passed","out of"'
 
 # What a spreadsheet would take for a formula, a number, a date or a truth value.

@@ -6,8 +6,6 @@ from course_lib.grading.results import CHECKED, OLDER, Gradebook, Learner, Resul
 from course_lib.grading.text import one_line
 from course_lib.views.toolkit.picture import align
 
-__all__: list[str] = []
-
 Rows = list[list[str]]  # the first is the header
 
 

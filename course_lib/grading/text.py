@@ -4,8 +4,6 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-__all__: list[str] = []
-
 # What a terminal would obey, what reorders the text around it, and halves of surrogate pairs.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNDECODED = re.compile(r"[\udc80-\udcff]+")  # bytes of a name that the locale could not decode

@@ -16,8 +16,6 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 from course_lib.grading.entries import Entry, is_litter
 
-__all__: list[str] = []
-
 # Unpacked bytes and members, with those of the zips inside it. An inner zip may have less, so that
 # one learner's cannot use up what a whole export is allowed.
 OUTER_LIMITS, INNER_LIMITS = (2_000_000_000, 50_000), (200_000_000, 5_000)

@@ -10,8 +10,6 @@ from course_lib.optimizers.exchanges.replica import Replica
 from course_lib.optimizers.layouts.groups import hyperparameters
 from course_lib.optimizers.rules.torch_rule import TorchRule
 
-__all__: list[str] = []
-
 
 class Slot(NamedTuple):
     """One tensor of one parameter's state."""

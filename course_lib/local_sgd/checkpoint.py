@@ -24,8 +24,6 @@ from course_lib.optimizers.exchanges.state import ExchangeState
 from course_lib.optimizers.guards.model import refuse_complex
 from course_lib.optimizers.saved import RESIDUALS, only_at, snapshot
 
-__all__: list[str] = []
-
 
 class LocalSGDState(LocalSGDRank, ExchangeState):
     differs = reads_stored = True

@@ -26,8 +26,6 @@ from course_lib.optimizers.exchanges.broadcast import copy_from_rank_0, simulate
 from course_lib.optimizers.exchanges.exchange import Step
 from course_lib.optimizers.exchanges.owners import ToOwners
 
-__all__: list[str] = []
-
 
 class EveryHSteps(Exchange):
     """`inner` is what the ranks of a node send one another."""

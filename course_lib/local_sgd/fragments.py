@@ -12,8 +12,6 @@ from torch import nn
 from course_lib.local_sgd.schedule import Schedule, check_count
 from course_lib.optimizers import Replica
 
-__all__ = ["Flight", "cut_into_fragments", "plan_flights"]
-
 Fragments = int | tuple[tuple[str, ...], ...]  # a count, or the names of each one's parameters
 
 

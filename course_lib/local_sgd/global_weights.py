@@ -17,8 +17,6 @@ from course_lib.optimizers.layouts.groups import hyperparameters
 from course_lib.optimizers.layouts.pieces import Slice
 from course_lib.optimizers.saved import Stored, snapshot
 
-__all__: list[str] = []
-
 Outer = Callable[[list[Tensor]], Optimizer]
 
 

@@ -10,8 +10,6 @@ from course_lib.local_sgd.global_weights import GlobalWeights
 from course_lib.optimizers import Piece, Replica
 from course_lib.optimizers.saved import RESIDUALS, snapshot
 
-__all__: list[str] = []
-
 
 @dataclass(frozen=True)
 class Loaded:

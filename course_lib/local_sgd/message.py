@@ -9,8 +9,6 @@ from torch import Tensor
 from course_lib.optimizers.exchanges.replica import headroom
 from course_lib.optimizers.layouts.parameters import overwrite
 
-__all__: list[str] = []
-
 _CYCLE = 61  # small enough for sums of squares of step counts to be exact in float32
 
 

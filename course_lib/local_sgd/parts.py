@@ -19,8 +19,6 @@ from course_lib.optimizers import Mean, Replicated, Sharded, ToOwners
 from course_lib.optimizers.engine.engine import Engine
 from course_lib.optimizers.engine.parts import Parts
 
-__all__: list[str] = []
-
 
 def parts_for(
     model: Any,

@@ -19,8 +19,6 @@ from course_lib.collectives.flat import copy_into, flatten
 from course_lib.collectives.real_group import rank_and_world_size
 from course_lib.threads import one_thread
 
-__all__ = ["local_sgd_step", "simulated_local_sgd_step"]
-
 
 def local_sgd_step(
     params: Sequence[Tensor],  # the model's parameters

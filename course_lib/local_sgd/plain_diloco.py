@@ -25,16 +25,6 @@ from course_lib.collectives.real_group import rank_and_world_size
 from course_lib.local_sgd.global_weights import Outer
 from course_lib.threads import one_thread
 
-__all__ = [
-    "Global",
-    "diloco_step",
-    "simulated_diloco_step",
-    "simulated_streaming_step",
-    "simulated_two_level_step",
-    "streaming_step",
-    "two_level_step",
-]
-
 
 def diloco_step(
     params: Sequence[Tensor],  # the model's parameters

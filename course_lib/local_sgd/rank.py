@@ -20,8 +20,6 @@ from course_lib.local_sgd.transfer import Transfer
 from course_lib.optimizers import Piece, Replica
 from course_lib.optimizers.guards.agreement import checksum
 
-__all__: list[str] = []
-
 
 class LocalSGDRank(SyncingRank):
     """Plain local SGD and DiLoCo are the case of one fragment, which has no delay.

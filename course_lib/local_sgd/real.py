@@ -13,8 +13,6 @@ from course_lib.local_sgd.rounds import Rounds
 from course_lib.local_sgd.schedule import Schedule
 from course_lib.optimizers import RealOptimizer
 
-__all__ = ["LocalSGD"]
-
 
 class LocalSGD(Rounds, RealOptimizer):
     """Steps `optimizer_class` on this rank's own gradient, and averages the weights every h steps.

@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 from course_lib.optimizers.gradients.used import HALF_FROZEN
 
-__all__: list[str] = []
-
 
 class Report(NamedTuple):
     """What a rank tells the others at a sync, if any of them has something to tell."""

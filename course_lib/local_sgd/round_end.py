@@ -12,8 +12,6 @@ from course_lib.optimizers.exchanges.broadcast import copy_from_rank_0, simulate
 from course_lib.optimizers.exchanges.replica import Replica
 from course_lib.optimizers.exchanges.uneven import gather_objects
 
-__all__: list[str] = []
-
 
 def end_round(replica: Replica, group: RealGroup) -> RuntimeError | None:
     """Returns any problem that a rank has told of, which all of them hear."""

@@ -9,8 +9,6 @@ from course_lib.local_sgd.schedule import length_of_round
 from course_lib.optimizers.engine.engine import Engine
 from course_lib.optimizers.stage3.lockstep import Kind
 
-__all__: list[str] = []
-
 
 class Rounds(Engine):
     def synchronize(self) -> None:

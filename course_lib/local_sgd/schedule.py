@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import NamedTuple
 
-__all__ = ["QuadraticRule", "Round", "lr_curve", "plan_rounds"]
-
 Schedule = int | Callable[[int, float], int]  # a constant h, or (steps_done, lr) -> h
 
 

@@ -7,8 +7,6 @@ from course_lib.local_sgd.fragments import Fragments, check_keep_local, check_ti
 from course_lib.local_sgd.global_weights import Outer
 from course_lib.local_sgd.schedule import Schedule, check_count, check_schedule
 
-__all__: list[str] = []
-
 
 @dataclass(frozen=True)
 class Settings:

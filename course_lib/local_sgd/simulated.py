@@ -13,8 +13,6 @@ from course_lib.local_sgd.rounds import Rounds
 from course_lib.local_sgd.schedule import Schedule
 from course_lib.optimizers import SimulatedOptimizer
 
-__all__ = ["SimulatedLocalSGD"]
-
 
 class SimulatedLocalSGD(Rounds, SimulatedOptimizer):
     """`LocalSGD` over `replicas`, a list with a model for each rank."""

@@ -14,8 +14,6 @@ from course_lib.local_sgd.settings import Settings
 from course_lib.optimizers.exchanges.replica import Replica
 from course_lib.optimizers.gradients.used import SPARSE
 
-__all__: list[str] = []
-
 
 @dataclass
 class Clock:

@@ -7,8 +7,6 @@ from typing import Any
 from course_lib.collectives.background import Operation
 from course_lib.collectives.trace import kept_together
 
-__all__: list[str] = []
-
 
 class Transfer:
     """Starts an operation of so many `phases`, each of which can start only when the last ends.

@@ -8,8 +8,6 @@ from torch import Tensor
 
 from course_lib.muon.update import COEFFICIENTS, SMALLEST_NORM, Settings
 
-__all__: list[str] = []
-
 
 def update_matrices(
     W: Sequence[Tensor],

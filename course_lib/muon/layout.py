@@ -10,8 +10,6 @@ from course_lib.optimizers.layouts.parameters import Parameters
 from course_lib.optimizers.layouts.pieces import Slice
 from course_lib.optimizers.layouts.sharded import default_bucket_bytes, even_chunks
 
-__all__: list[str] = []
-
 
 class Matrix(Slice):
     """The whole of a parameter that takes Muon. Any other slice takes AdamW."""

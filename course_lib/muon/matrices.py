@@ -6,8 +6,6 @@ from torch import Tensor, nn
 
 from course_lib.shampoo.blocks import assign_by_cost, matrix_shape
 
-__all__ = ["assign_matrices", "hidden_matrices", "iteration_cost"]
-
 
 def hidden_matrices(model: nn.Module) -> list[Tensor]:
     """The parameters with two or more axes, less the embeddings and the output layer.

@@ -8,8 +8,6 @@ from course_lib.muon.update import Settings
 from course_lib.optimizers import ToOwners
 from course_lib.optimizers.engine.parts import Parts
 
-__all__: list[str] = []
-
 
 def parts_for(overlap: bool, **keywords: Any) -> Parts:
     defaults = Settings.take_from(keywords) | {"muon": None}

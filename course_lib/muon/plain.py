@@ -23,8 +23,6 @@ from course_lib.collectives.real_group import rank_and_world_size
 from course_lib.muon.update import Settings, update_matrix
 from course_lib.threads import one_thread
 
-__all__ = ["muon_adamw_step", "muon_step", "simulated_muon_adamw_step", "simulated_muon_step"]
-
 Momenta = dict[int, Tensor]  # of the matrices that one rank owns
 
 

@@ -10,8 +10,6 @@ from course_lib.muon.rule import updates
 from course_lib.muon.update import Scale
 from course_lib.optimizers import RealOptimizer
 
-__all__ = ["Muon"]
-
 
 class Muon(RealOptimizer):
     """Muon for a model's hidden matrices, and AdamW for its vectors, embeddings and output layer.

@@ -21,8 +21,6 @@ from course_lib.optimizers.rules.owner import Owner
 from course_lib.optimizers.rules.rule import Entries
 from course_lib.optimizers.saved import snapshot
 
-__all__: list[str] = []
-
 _TENSORS = {"Muon": ("momentum_buffer",), "AdamW": ("exp_avg", "exp_avg_sq")}
 
 

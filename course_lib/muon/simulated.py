@@ -11,8 +11,6 @@ from course_lib.muon.rule import updates
 from course_lib.muon.update import Scale
 from course_lib.optimizers import SimulatedOptimizer
 
-__all__ = ["SimulatedMuon"]
-
 
 class SimulatedMuon(SimulatedOptimizer):
     """`Muon` over `replicas`, a list with a model for each rank."""

@@ -7,8 +7,6 @@ from torch import Tensor
 
 from course_lib.optimizers.rules.settings import AdamSettings, Rules, a_count, not_negative
 
-__all__ = ["COEFFICIENTS", "Settings", "newton_schulz", "update_matrix"]
-
 Scale = Literal["adamw", "original"]
 
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # Jordan et al.'s, chosen to lift small values quickly

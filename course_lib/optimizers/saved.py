@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-__all__: list[str] = []
-
 PLAIN = "torch.optim"  # the "algorithm" of a checkpoint that any optimizer of its class can read
 RESIDUALS = "residuals"  # the entry for what compression has not sent yet
 

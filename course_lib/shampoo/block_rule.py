@@ -20,8 +20,6 @@ from course_lib.shampoo.blocks import tile
 from course_lib.shampoo.checkpoint import Entries
 from course_lib.shampoo.layout import Stack, StackState
 
-__all__: list[str] = []
-
 LAYOUT = ("block_size", "fold")  # a group may have its own, but they cannot change
 _BOUNDARY = 64  # in bytes
 

@@ -5,8 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-__all__ = ["Block", "assign_blocks", "matrix_shape", "tile"]
-
 Fold = Literal["leading", "trailing"]
 Assign = Literal["balanced", "tensor"]
 

@@ -11,8 +11,6 @@ from torch import Tensor
 
 from course_lib.shampoo.layout import Stack
 
-__all__ = ["Moments"]
-
 Entries = dict[int, dict[str, Any]]  # by parameter index
 
 

@@ -14,8 +14,6 @@ from course_lib.optimizers.layouts.sharded import default_bucket_bytes
 from course_lib.optimizers.saved import Part, Stored, read_range
 from course_lib.shampoo.blocks import Assign, Block, assign_blocks, tile
 
-__all__: list[str] = []
-
 StackState = dict[str, Tensor]  # each tensor has a first axis over the stack's blocks
 
 

@@ -7,8 +7,6 @@ from torch import Tensor
 
 from course_lib.shampoo.blocks import Assign, Block, Fold, assign_blocks, matrix_shape, tile
 
-__all__ = ["BlockOrder"]
-
 
 class BlockOrder:
     """Rank 0's blocks come first, then rank 1's, and so on.

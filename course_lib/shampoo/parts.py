@@ -10,8 +10,6 @@ from course_lib.shampoo.layout import Blocks
 from course_lib.shampoo.rule import ShampooRule
 from course_lib.shampoo.update import Settings
 
-__all__: list[str] = []
-
 
 def parts_for(assign: Assign, overlap: bool, **keywords: Any) -> Parts:
     defaults = Settings.take_from(keywords, *LAYOUT)

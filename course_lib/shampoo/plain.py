@@ -25,13 +25,6 @@ from course_lib.shampoo.order import BlockOrder
 from course_lib.shampoo.update import BlockState, Settings, update_block
 from course_lib.threads import one_thread
 
-__all__ = [
-    "shampoo_block_step",
-    "shampoo_step",
-    "simulated_shampoo_block_step",
-    "simulated_shampoo_step",
-]
-
 States = dict[int, BlockState]  # of the blocks that one rank owns
 
 

@@ -11,8 +11,6 @@ from course_lib.shampoo.checkpoint import Moments
 from course_lib.shampoo.parts import parts_for
 from course_lib.shampoo.rule import full_moments
 
-__all__ = ["Shampoo"]
-
 
 class Shampoo(RealOptimizer):
     """Blocked Shampoo with Adam grafting. Only a block's owner keeps its state.

@@ -16,8 +16,6 @@ from course_lib.shampoo.checkpoint import Moments
 from course_lib.shampoo.layout import Stack, StackState
 from course_lib.shampoo.update import NO_ROOT, Settings
 
-__all__: list[str] = []
-
 
 class ShampooRule(BlockRule):
     algorithm = "Shampoo"

@@ -12,8 +12,6 @@ from course_lib.shampoo.checkpoint import Moments
 from course_lib.shampoo.parts import parts_for
 from course_lib.shampoo.rule import full_moments
 
-__all__ = ["SimulatedShampoo"]
-
 
 class SimulatedShampoo(SimulatedOptimizer):
     """`Shampoo` over `replicas`, a list with a model for each rank."""

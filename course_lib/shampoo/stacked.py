@@ -6,8 +6,6 @@ from torch import Tensor
 from course_lib.shampoo.layout import StackState
 from course_lib.shampoo.update import Settings, careful_root, try_root
 
-__all__: list[str] = []
-
 
 def shapes_of_state(height: int, width: int) -> dict[str, tuple[int, ...]]:
     """Of one block. "rooted" says whether it has roots, and is on the CPU."""

@@ -8,8 +8,6 @@ from torch import Tensor
 
 from course_lib.optimizers.rules.settings import AdamSettings, Rules, not_negative
 
-__all__ = ["BlockState", "Settings", "inverse_root", "update_block"]
-
 _FLOOR = 1e-8  # added to every eigenvalue, so that no direction is stretched more than 100 times
 NO_ROOT = (
     "Shampoo could not take a block's inverse roots, even in float64. The block keeps its previous "

@@ -9,8 +9,6 @@ from course_lib.shampoo.layout import Blocks
 from course_lib.soap.rule import SoapRule
 from course_lib.soap.update import Settings
 
-__all__: list[str] = []
-
 
 def parts_for(overlap: bool, **keywords: Any) -> Parts:
     defaults = Settings.take_from(keywords, *LAYOUT)

@@ -20,8 +20,6 @@ from course_lib.shampoo import BlockOrder
 from course_lib.soap.update import BlockState, Settings, update_block
 from course_lib.threads import one_thread
 
-__all__ = ["simulated_soap_block_step", "simulated_soap_step", "soap_block_step", "soap_step"]
-
 States = dict[int, BlockState]  # of the blocks that one rank owns
 
 

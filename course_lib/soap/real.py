@@ -8,8 +8,6 @@ from course_lib.optimizers import RealOptimizer
 from course_lib.shampoo.blocks import Fold
 from course_lib.soap.parts import parts_for
 
-__all__ = ["Soap"]
-
 
 class Soap(RealOptimizer):
     """Adam in the eigenbasis of Shampoo's factors. Only a block's owner keeps its state.

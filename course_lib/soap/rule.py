@@ -7,8 +7,6 @@ from course_lib.shampoo.layout import Stack, StackState
 from course_lib.soap import stacked
 from course_lib.soap.update import Settings
 
-__all__: list[str] = []
-
 
 class SoapRule(BlockRule):
     algorithm = "SOAP"

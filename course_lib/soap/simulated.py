@@ -9,8 +9,6 @@ from course_lib.optimizers import SimulatedOptimizer
 from course_lib.shampoo.blocks import Fold
 from course_lib.soap.parts import parts_for
 
-__all__ = ["SimulatedSoap"]
-
 
 class SimulatedSoap(SimulatedOptimizer):
     """`Soap` over `replicas`, a list with a model for each rank."""

@@ -9,8 +9,6 @@ from torch import Tensor
 from course_lib.shampoo.layout import StackState
 from course_lib.soap.update import Settings, eigenvectors, refresh
 
-__all__: list[str] = []
-
 
 def shapes_of_state(height: int, width: int, rotates: bool) -> dict[str, tuple[int, ...]]:
     block, left, right = (height, width), (height, height), (width, width)

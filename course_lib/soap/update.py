@@ -7,8 +7,6 @@ from torch import Tensor
 
 from course_lib.optimizers.rules.settings import AdamSettings, Rules, a_count, not_negative
 
-__all__ = ["BlockState", "Settings", "update_block"]
-
 
 @dataclass(frozen=True)
 class Settings(AdamSettings):

@@ -9,8 +9,6 @@ from course_lib.experiments.demos.judging import Outcome
 from course_lib.views.toolkit.picture import align, format_bytes
 from course_lib.views.toolkit.plots import STYLES, new_figure, plot_both, plot_differences
 
-__all__: list[str] = []
-
 
 def table(outcomes: Sequence[Outcome]) -> str:
     header = ["demo", "collectives", "match", "held-out loss", "time/step", "sent/step", "memory"]

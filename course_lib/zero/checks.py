@@ -7,8 +7,6 @@ from torch import Tensor
 
 from course_lib.collectives.chunks import chunk_size
 
-__all__: list[str] = []
-
 _NAMES = ("x", "y", "w1", "b1", "w2", "b2", "m", "v")
 
 

@@ -2,8 +2,6 @@
 
 from course_lib.collectives.chunks import chunk_size
 
-__all__ = ["memory_per_rank"]
-
 # Bytes for each parameter under Adam. Mixed precision computes in 16 bits, and counts a float32
 # master copy of the weights as optimizer state, beside m and v.
 _BYTES = {

@@ -16,8 +16,6 @@ from course_lib.collectives.trace import kept_together
 from course_lib.optimizers import Bucket, Replica, ToOwners
 from course_lib.optimizers.exchanges.exchange import Gradients, Step
 
-__all__: list[str] = []
-
 
 class HybridSharded(ToOwners):
     def __init__(self, stage: int, overlap: bool, prefetch: int, ranks_per_node: int) -> None:

@@ -11,8 +11,6 @@ from course_lib.optimizers.engine.parts import Parts
 from course_lib.optimizers.layouts.sharded import Partition
 from course_lib.zero.hybrid import HybridSharded
 
-__all__: list[str] = []
-
 
 def parts_for(
     optimizer_class: Any,

@@ -29,14 +29,6 @@ from course_lib.threads import one_thread
 from course_lib.zero.checks import check_lists, check_settings, check_tensors
 from course_lib.zero.update import Zero2State, adam_update, mlp_gradient
 
-__all__ = [
-    "own_shards",
-    "sharded_step",
-    "simulated_sharded_step",
-    "simulated_zero2_step",
-    "zero2_step",
-]
-
 Buckets = Sequence[Sequence[Tensor]]
 
 

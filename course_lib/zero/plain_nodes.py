@@ -18,8 +18,6 @@ from course_lib.collectives.flat import copy_into, flatten, gradients
 from course_lib.collectives.nodes import in_groups
 from course_lib.threads import one_thread
 
-__all__ = ["simulated_step_in_nodes", "step_in_nodes"]
-
 
 def step_in_nodes(
     params: Sequence[Tensor],  # the model's parameters

@@ -22,8 +22,6 @@ from course_lib.collectives.flat import unflatten
 from course_lib.collectives.real_group import rank_and_world_size
 from course_lib.threads import one_thread
 
-__all__ = ["simulated_zero3_step", "zero3_step"]
-
 Loss = Callable[[Tensor], Tensor]
 Graph = tuple[Tensor, Tensor, Tensor]  # a layer's weights, input and output, joined by autograd
 

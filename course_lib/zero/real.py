@@ -11,8 +11,6 @@ from course_lib.optimizers import RealOptimizer
 from course_lib.optimizers.layouts.sharded import Partition
 from course_lib.zero.parts import parts_for
 
-__all__ = ["Zero"]
-
 
 class Zero(RealOptimizer):
     """Trains like `optimizer_class` on all ranks' batches, with 1/N of its state on each rank.

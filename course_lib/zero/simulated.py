@@ -11,8 +11,6 @@ from course_lib.optimizers import SimulatedOptimizer
 from course_lib.optimizers.layouts.sharded import Partition
 from course_lib.zero.parts import parts_for
 
-__all__ = ["SimulatedZero"]
-
 
 class SimulatedZero(SimulatedOptimizer):
     """`Zero` over `replicas`, a list with a model for each rank."""

@@ -9,8 +9,6 @@ from torch import Tensor
 
 from course_lib.collectives.flat import flatten, unflatten
 
-__all__ = ["Zero2State", "adam_update", "mlp", "mlp_gradient"]
-
 
 class Zero2State(NamedTuple):
     """What a rank holds between steps: all the parameters, and its shard of Adam's moments."""

@@ -1,3 +1,1 @@
 """Make a laptop's ranks meet a cluster's problems: a slow link between nodes, and scarce memory."""
-
-__all__: list[str] = []

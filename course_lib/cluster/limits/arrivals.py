@@ -8,8 +8,6 @@ import mmap
 import struct
 from pathlib import Path
 
-__all__: list[str] = []
-
 _ENTRY = struct.Struct("qd")  # a call's key, and a time
 _SLOTS = 2**16  # for each rank: far more than the calls that are in flight at once
 

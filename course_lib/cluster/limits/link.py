@@ -34,8 +34,6 @@ from course_lib.cluster.watch.record import KEPT
 from course_lib.collectives.cost import Link
 from course_lib.memory import tensors_in
 
-__all__: list[str] = []
-
 
 class EmulatedLink:
     """It costs nothing until `set` is given a link.

@@ -12,8 +12,6 @@ from torch import Tensor, UntypedStorage, nn
 from course_lib.memory import tensors_in
 from course_lib.torch_internals import DispatchMode
 
-__all__: list[str] = []
-
 
 class MemoryLimit(DispatchMode):
     """Inside `with limit:`, an operation raises if its result takes the rank past `limit.bytes`.

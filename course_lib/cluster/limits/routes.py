@@ -13,8 +13,6 @@ from torch import Tensor
 from course_lib.memory import tensors_in
 from course_lib.torch_internals import unbox_group
 
-__all__: list[str] = []
-
 
 class Route(NamedTuple):
     sent: dict[int, float]  # bytes, by the place in the group of the rank that gets them

@@ -7,8 +7,6 @@ from typing import Any
 from course_lib import torch_internals
 from course_lib.collectives.cost import LINKS, Link
 
-__all__: list[str] = []
-
 
 @dataclass(frozen=True)
 class Limits:

@@ -4,8 +4,6 @@ import errno
 import tempfile
 from pathlib import Path
 
-__all__: list[str] = []
-
 _TRIAL_BYTES = 1 << 16
 
 

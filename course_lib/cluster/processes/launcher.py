@@ -30,8 +30,6 @@ from course_lib import torch_internals
 from course_lib.cluster.processes import rank
 from course_lib.cluster.processes.plan import Plan
 
-__all__: list[str] = []
-
 _ENTRY = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as me; me.serve()"
 
 

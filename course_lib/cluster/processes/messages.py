@@ -12,8 +12,6 @@ from course_lib.cluster.errors import Failure
 from course_lib.cluster.limits.settings import Limits
 from course_lib.cluster.watch.status import Tally
 
-__all__: list[str] = []
-
 # A rank opens with the cluster's secret and its own number. Nothing is unpickled before that.
 HELLO = struct.Struct("!32sI")
 _LENGTH = struct.Struct("!Q")

@@ -15,8 +15,6 @@ from typing import Any
 
 from course_lib.cluster.processes.plan import STREAMS, output_file
 
-__all__: list[str] = []
-
 _READ_BYTES = 1 << 20  # at a time, so that a flood cannot keep the driver from its other work
 _LONGEST_LINE = 10_000
 _KEPT_LINES = 250  # from each end of one rank's output, in a notebook

@@ -14,8 +14,6 @@ import cloudpickle
 from torch import Tensor
 from torch.nn import Parameter
 
-__all__: list[str] = []
-
 
 class _Packer(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:

@@ -15,8 +15,6 @@ import torch.distributed as dist
 from course_lib import torch_internals
 from course_lib.cluster import group
 
-__all__: list[str] = []
-
 MAX_RANKS = 32
 STREAMS = ("stdout", "stderr")
 

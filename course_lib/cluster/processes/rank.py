@@ -40,8 +40,6 @@ from course_lib.cluster.watch import answers, intercept
 from course_lib.cluster.watch.board import Board
 from course_lib.cluster.watch.record import Watch
 
-__all__: list[str] = []
-
 
 def main(folder: Path, number: int) -> None:
     gc.freeze()  # or each collection, as after a failure, would search all that torch has imported

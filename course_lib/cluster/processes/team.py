@@ -23,8 +23,6 @@ from course_lib.cluster.processes.messages import Answer, Call, Join, Received, 
 from course_lib.cluster.processes.plan import STREAMS, Plan, output_file
 from course_lib.cluster.watch import board
 
-__all__: list[str] = []
-
 _START_SECONDS = 300.0  # generous: a first import of torch from a slow disk, on every rank
 _STOP_SECONDS = 30.0
 _TICK_SECONDS = 0.2

@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 
-__all__: list[str] = []
-
 _variables: dict[str, Any] = {"__name__": "__main__"}
 _listed = {"__name__", "__builtins__"}
 

@@ -1,3 +1,1 @@
 """Explain a hang or a mismatch: each rank records its calls, and the driver compares them."""
-
-__all__: list[str] = []

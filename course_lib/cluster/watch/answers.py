@@ -13,8 +13,6 @@ from course_lib.cluster.watch import scheduler, stacks
 from course_lib.cluster.watch.record import KEPT, Entry, Watch
 from course_lib.cluster.watch.status import Seen, State, Status
 
-__all__: list[str] = []
-
 
 def status(watch: Watch, link: EmulatedLink, about: int | tuple[int, int] | None = None) -> Status:
     """Where this rank is now. It waits only if every thread that could make a call waits.

@@ -12,8 +12,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-__all__: list[str] = []
-
 # A claim is one 64-bit word, so that it cannot be read half written: a key, then a value. A later
 # claim may take its slot. That call then goes unchecked, which is never a false alarm.
 _SLOTS = 8192

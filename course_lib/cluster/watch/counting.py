@@ -14,8 +14,6 @@ from course_lib.cluster.processes.team import Team
 from course_lib.cluster.watch import diagnosis
 from course_lib.cluster.watch.diagnosis import Diagnosis, Statuses
 
-__all__: list[str] = []
-
 _ANSWER_SECONDS = 0.2
 _REST_SECONDS = 0.7  # between looks, since each one costs the ranks time
 

@@ -10,8 +10,6 @@ from course_lib.cluster.watch.signatures import Signature
 from course_lib.cluster.watch.stacks import Site
 from course_lib.cluster.watch.status import Seen, Status, Tally
 
-__all__: list[str] = []
-
 Statuses = Mapping[int, Status]  # by rank; one that did not answer is left out
 Row = tuple[str, Site]  # what a rank is doing, and on which line
 Difference = tuple[str, Callable[[Signature], object], str]  # its name, its value, and advice

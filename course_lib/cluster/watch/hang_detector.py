@@ -13,8 +13,6 @@ from course_lib.cluster.processes.team import Team
 from course_lib.cluster.watch import diagnosis, scheduler
 from course_lib.cluster.watch.diagnosis import Diagnosis, Statuses
 
-__all__: list[str] = []
-
 _ANSWER_SECONDS = 0.2
 _REST_SECONDS = 0.7  # after a look that found a rank at work, since each look costs it time
 # How long nothing may move: if each rank waits for a call that was not made, and if we cannot tell.

@@ -21,8 +21,6 @@ from course_lib.cluster import operators
 from course_lib.cluster.watch import signatures
 from course_lib.cluster.watch.record import Watch
 
-__all__: list[str] = []
-
 Function = Callable[..., Any]
 
 # Wrapped from outside, as torch is, so that the collectives need not know about the cluster.

@@ -21,8 +21,6 @@ from course_lib.cluster.watch.signatures import Signature, digest
 from course_lib.cluster.watch.status import Tally
 from course_lib.torch_internals import sequence_number
 
-__all__: list[str] = []
-
 KEPT = 5_000  # calls, and waits
 _COLLECTIVE, _SHARE, _MESSAGE, _OURS = range(4)  # a key starts with its kind, to keep them apart
 

@@ -11,8 +11,6 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-__all__: list[str] = []
-
 IDLE_SHARE = 0.05  # of one core; gloo's threads wake now and then even with nothing to do
 # Queueing is counted only when it ends, so an idle thread can seem to have queued all the time.
 _MOST_QUEUED = 0.9

@@ -11,8 +11,6 @@ from torch import Tensor
 
 from course_lib.memory import tensors_in
 
-__all__: list[str] = []
-
 Members = Sequence[int]  # a group's ranks, as numbers in the whole cluster
 Shape = tuple[int, ...]
 

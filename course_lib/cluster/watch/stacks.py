@@ -14,8 +14,6 @@ import torch
 
 from course_lib import torch_internals
 
-__all__: list[str] = []
-
 Place = tuple[str, int, str]  # file, line and function
 Site = tuple[str, ...]  # places as text, innermost first
 

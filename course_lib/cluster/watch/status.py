@@ -7,8 +7,6 @@ from course_lib.cluster.watch.scheduler import Threads
 from course_lib.cluster.watch.signatures import Signature
 from course_lib.cluster.watch.stacks import Site
 
-__all__: list[str] = []
-
 State = Literal["running", "waiting", "finished"]
 
 

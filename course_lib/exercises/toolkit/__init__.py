@@ -1,3 +1,1 @@
 """The checker, which knows no lesson. The assignments are checked with its parts too."""
-
-__all__: list[str] = []

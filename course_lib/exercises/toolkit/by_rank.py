@@ -7,8 +7,6 @@ from torch import Generator, Tensor
 
 from course_lib.collectives import pad
 
-__all__: list[str] = []
-
 
 def inputs(
     generator: Generator, *sizes: tuple[int, int]

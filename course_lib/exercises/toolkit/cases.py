@@ -6,8 +6,6 @@ from typing import Any
 
 from torch import Generator
 
-__all__: list[str] = []
-
 Function = Callable[..., Any]  # a learner's answer
 
 UNFIXED = "The bug is not fixed yet. This is its symptom."  # the hint of a bug hunt's own bug

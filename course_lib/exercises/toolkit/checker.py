@@ -18,8 +18,6 @@ from course_lib.exercises.toolkit.running import run
 from course_lib.exercises.toolkit.values import check_number, check_tensors
 from course_lib.threads import one_thread
 
-__all__: list[str] = []
-
 _LESSON_SIZES = ("N", "ranks", "psi", "k")  # globals of the lessons, which suit only their example
 
 

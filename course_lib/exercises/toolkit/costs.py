@@ -11,9 +11,6 @@ from course_lib.exercises.toolkit.traffic import Call, whole_bytes_sent
 from course_lib.memory import held_bytes
 from course_lib.views import table, traffic
 
-__all__: list[str] = []
-
-
 _FLOAT = 4  # bytes
 
 

@@ -8,8 +8,6 @@ from typing import Literal
 from course_lib.experiments.checking.report import banner
 from course_lib.views import Picture
 
-__all__ = ["Feedback"]
-
 Status = Literal["passed", "failed", "not attempted"]
 
 

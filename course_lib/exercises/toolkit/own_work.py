@@ -12,8 +12,6 @@ from typing import Any
 from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.profiling import profiled
 
-__all__: list[str] = []
-
 # Each entry is a package, a module, a class or a function, by its path within course_lib.
 PLUMBING = (
     *("collectives.simulated", "collectives.real", "collectives.real_group"),

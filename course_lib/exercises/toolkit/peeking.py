@@ -16,8 +16,6 @@ from course_lib.exercises.toolkit.feedback import Fault
 from course_lib.exercises.toolkit.provenance import Source
 from course_lib.exercises.toolkit.replay import Change, Recording, Take, same
 
-__all__: list[str] = []
-
 _MOST_RANKS = 6  # there is a replay of all the ranks for each of them, so larger cases are slow
 _RULE = "A rank may read its own entry of each list, and others' data only through a collective."
 

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-__all__: list[str] = []
-
 
 @contextmanager
 def profiled(hook: Callable[[FrameType, str, Any], None]) -> Iterator[None]:

@@ -8,8 +8,6 @@ from torch import Tensor
 from course_lib.memory import tensors_in
 from course_lib.torch_internals import DispatchMode
 
-__all__: list[str] = []
-
 aten = torch.ops.aten
 
 

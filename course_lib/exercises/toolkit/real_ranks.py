@@ -10,8 +10,6 @@ from course_lib.exercises.toolkit.cases import UNFIXED, Function
 from course_lib.exercises.toolkit.feedback import Fault, preformatted
 from course_lib.exercises.toolkit.traffic import Call, watching_calls
 
-__all__: list[str] = []
-
 
 def run_on(
     cluster: Cluster,

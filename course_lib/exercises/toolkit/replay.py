@@ -22,8 +22,6 @@ from course_lib.collectives.trace import unrecorded
 from course_lib.exercises.toolkit.profiling import profiled
 from course_lib.exercises.toolkit.provenance import Provenance, Source
 
-__all__: list[str] = []
-
 _COLLECTIVES = {getattr(simulated, name).__code__ for name in simulated.__all__}
 _OPTIONS: tuple[str, ...] = ("src", "dst", "sizes")
 _EMPTY = (torch.empty, torch.empty_like, Tensor.new_empty)

@@ -15,8 +15,6 @@ from course_lib.exercises.toolkit.own_work import without_the_library
 from course_lib.experiments import compare
 from course_lib.torch_internals import tree_map_only
 
-__all__: list[str] = []
-
 _UNWRITTEN = "Write the function, and run this cell again."
 _OWN_FILES = (__file__, own_work.__file__)  # which are left out of a learner's traceback
 

@@ -17,8 +17,6 @@ from course_lib.cluster import operators
 from course_lib.cluster.limits.routes import ROUTES, cost_of
 from course_lib.memory import tensors_in
 
-__all__: list[str] = []
-
 # These send nothing that the emulated link counts, but an exercise's budget of calls includes them.
 _FREE = ("recv_any_source_", "monitored_barrier_")
 

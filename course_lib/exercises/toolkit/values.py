@@ -13,8 +13,6 @@ from course_lib.experiments import compare
 from course_lib.views import grid, table
 from course_lib.views.toolkit.picture import stack
 
-__all__: list[str] = []
-
 
 def check_number(result: Any, case: Case, fits_every_case: Callable[[int], bool]) -> None:
     if not isinstance(result, Real):

@@ -1,3 +1,1 @@
 """Checks that two results agree, and that replicas have stayed the same."""
-
-__all__: list[str] = []

@@ -12,8 +12,6 @@ from torch import Tensor
 from course_lib.collectives.real_group import Algorithm, as_bytes, choose_algorithm
 from course_lib.experiments.checking.report import Match, Report
 
-__all__ = ["TOLERANCES", "check_twins", "compare"]
-
 # Room for sums taken in another order, and for that error to travel through some training steps.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 

@@ -13,8 +13,6 @@ from torch import Tensor, nn
 from course_lib.cluster.errors import name_ranks
 from course_lib.collectives.real_group import as_bytes, gather_objects
 
-__all__ = ["Divergence", "Fingerprints", "first_divergence"]
-
 
 class Fingerprints:
     """One rank's checksums of its model, step by step. `steps[step][name]` is one tensor's.

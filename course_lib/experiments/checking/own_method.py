@@ -19,8 +19,6 @@ from course_lib.experiments.checking.report import Match
 from course_lib.experiments.data.workloads import Workload
 from course_lib.threads import one_thread
 
-__all__ = ["Trial", "try_method"]
-
 
 @dataclass(frozen=True)
 class Trial:

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from html import escape
 from typing import Literal
 
-__all__ = ["Match", "Report"]
-
 Verdict = Literal["identical", "within tolerance", "different"]
 
 

@@ -1,3 +1,1 @@
 """What is trained: the data, the models, and workloads that pair them."""
-
-__all__: list[str] = []

@@ -12,8 +12,6 @@ from torch import Tensor
 
 from course_lib.collectives.chunks import check_rank
 
-__all__ = ["Digits", "load_digits"]
-
 _HELD_OUT = 360
 
 

@@ -5,8 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-__all__ = ["CharTransformer", "conv_net", "deep_linear", "mlp_net", "mlp_parameters"]
-
 
 def mlp_parameters(
     inputs: int = 64,

@@ -12,8 +12,6 @@ from torch import Tensor
 from course_lib.adacons import consensus
 from course_lib.adacons.alphas import EPS
 
-__all__ = ["METHODS", "Regression"]
-
 METHODS = ("mean", "mean of normalized", "published", "inverse")
 
 

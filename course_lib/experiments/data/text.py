@@ -10,8 +10,6 @@ from torch import Tensor, nn
 from course_lib.collectives.chunks import check_rank
 from course_lib.experiments.data.text_files import read_text
 
-__all__ = ["Text", "load_text", "sample_text"]
-
 _HELD_OUT_SHARE = 0.1
 _HELD_OUT_WINDOWS = 32
 

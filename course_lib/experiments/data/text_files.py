@@ -7,8 +7,6 @@ from pathlib import Path
 
 from bs4 import UnicodeDammit
 
-__all__: list[str] = []
-
 MOST_BYTES, FEWEST_CHARACTERS = 20_000_000, 2_000
 
 _WINDOWS = "windows-1252"

@@ -12,8 +12,6 @@ from course_lib.experiments.data.digits import load_digits
 from course_lib.experiments.data.models import CharTransformer, conv_net, mlp_net
 from course_lib.experiments.data.text import Text, load_text
 
-__all__ = ["Workload", "char_transformer", "digits_conv", "digits_mlp", "mislabelled", "skewed"]
-
 Batch = tuple[Tensor, Tensor]  # inputs, and the right class for each
 
 

@@ -21,8 +21,6 @@ from course_lib.experiments.demos import saving
 from course_lib.experiments.training.loops import whole_weights
 from course_lib.optimizers.checkpoints import contents, manifest
 
-__all__: list[str] = []
-
 FORMAT_VERSION = 2
 _ENTRIES = {"format_version", "job", "step", "losses"}
 

@@ -20,8 +20,6 @@ from course_lib.experiments.training.method import Method
 from course_lib.experiments.training.methods import all_methods
 from course_lib.experiments.training.runs import Demo, Run
 
-__all__: list[str] = []
-
 # On the CPU, and so in the simulation, `Zero` cuts a shard into pieces of 256 KiB, and each has a
 # step count of its own. On a GPU it does not, so a rank holds up to this share fewer bytes.
 _STEP_COUNTS = 2e-5

@@ -33,8 +33,6 @@ from course_lib.experiments.training.runs import clock
 from course_lib.optimizers import GradScaler
 from course_lib.optimizers.guards.agreement import check_agree
 
-__all__: list[str] = []
-
 # The width, the layers and the context.
 SIZES = {"tiny": (32, 1, 32), "small": (64, 2, 32), "medium": (256, 4, 64), "large": (768, 12, 128)}
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}

@@ -10,8 +10,6 @@ import torch
 import torch.distributed as dist
 from filelock import FileLock, Timeout
 
-__all__: list[str] = []
-
 T = TypeVar("T")
 
 FORMAT_VERSION = 1

@@ -15,8 +15,6 @@ from course_lib.experiments.training.runs import Demo, Run, clock
 from course_lib.memory import held_bytes
 from course_lib.zero import Zero2State, mlp, simulated_zero2_step, zero2_step
 
-__all__: list[str] = []
-
 # In float32, one rounding error that flips one ReLU sends two correct runs visibly apart.
 # float64 keeps "within tolerance" a sharp test of the communication, on any hardware.
 _DTYPE = torch.float64

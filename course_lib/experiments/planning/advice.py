@@ -6,8 +6,6 @@ from itertools import combinations
 from course_lib.experiments.checking.report import counted
 from course_lib.experiments.planning.planner import Machines, Model, plan, plannable
 
-__all__ = ["advise"]
-
 _ZERO3, _MIXED, _RECOMPUTE = "ZeRO-3", "mixed precision", "recomputed activations"
 _RANKS = [2**n for n in range(1, 13)]
 

@@ -17,8 +17,6 @@ from course_lib.experiments.training.method import Method, Scale
 from course_lib.experiments.training.methods import all_methods
 from course_lib.muon import hidden_matrices
 
-__all__ = ["GPUS", "MODELS", "Gpu", "Machines", "Model", "Plan", "plan", "plannable"]
-
 _FLOAT = 4
 _ITEMSIZES = {"float32": _FLOAT, "mixed": 2}
 _BUSY = 0.4  # the share of a GPU's rated speed that forward and backward reach

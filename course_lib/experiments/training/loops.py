@@ -19,8 +19,6 @@ from course_lib.optimizers.engine.scaler import GradScaler
 from course_lib.optimizers.saved import snapshot
 from course_lib.threads import one_thread
 
-__all__ = ["KeptStatesWarning", "by_step", "train_plain", "train_real", "train_simulated"]
-
 Steps = int | Iterable[int]  # how many, behind a progress bar; or the steps' numbers, from 1
 Schedule = Callable[[int], float]  # from the number of steps done to the learning rate
 

@@ -14,8 +14,6 @@ from course_lib.shampoo import Shampoo, SimulatedShampoo
 from course_lib.shampoo.blocks import total_cost
 from course_lib.soap import SimulatedSoap, Soap
 
-__all__: list[str] = []
-
 # An inverse root magnifies rounding in the smallest eigenvalues by up to 1e8, even in float64.
 SHAMPOO_TOLERANCE = 1e-6
 # The shares of a GPU's rated speed that small float32 products, and large 16-bit ones, are assumed

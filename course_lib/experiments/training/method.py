@@ -10,8 +10,6 @@ import torch
 from course_lib.experiments.data.workloads import Workload
 from course_lib.local_sgd import LocalSGD, QuadraticRule
 
-__all__ = ["WARM_UP", "Costs", "Method", "Scale", "Style"]
-
 WARM_UP = 10
 
 

@@ -19,8 +19,6 @@ from course_lib.experiments.training.slow_link_methods import SLOW_LINK_METHODS
 from course_lib.local_sgd import LocalSGD, SimulatedLocalSGD
 from course_lib.zero import SimulatedZero, Zero
 
-__all__ = ["METHODS", "all_methods", "register"]
-
 _GREY, _PURPLE = "#8c8c8c", "#7b5cd6"
 
 

@@ -23,8 +23,6 @@ from course_lib.local_sgd import LocalSGD, lr_curve
 from course_lib.local_sgd.schedule import check_count
 from course_lib.optimizers import RealOptimizer
 
-__all__ = ["Point", "Race"]
-
 Racer = Callable[[nn.Module], Any]
 
 

@@ -11,8 +11,6 @@ from tqdm import tqdm
 
 from course_lib.collectives import Algorithm, Trace
 
-__all__ = ["Run", "progress"]
-
 
 @dataclass
 class Run:

@@ -22,8 +22,6 @@ from course_lib.experiments.training.method import Costs, Method, Scale, Style, 
 from course_lib.local_sgd import LocalSGD, SimulatedLocalSGD
 from course_lib.zero import SimulatedZero, Zero
 
-__all__: list[str] = []
-
 _SMALL = partial(digits_mlp, hidden=8)  # since a demo keeps every state of every step
 _OUTER = partial(torch.optim.SGD, lr=0.7, momentum=0.5, nesterov=True)
 _DILOCO: dict[str, Any] = {"schedule": 8, "outer": _OUTER, "in_demo": {"schedule": 4}}

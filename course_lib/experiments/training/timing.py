@@ -10,8 +10,6 @@ from course_lib.cluster import current_device
 from course_lib.collectives.real_group import gather_objects
 from course_lib.experiments.training.runs import clock
 
-__all__ = ["take_turns"]
-
 Name = TypeVar("Name")
 
 

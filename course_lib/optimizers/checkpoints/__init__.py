@@ -4,5 +4,3 @@
 the order of the steps, `tensors.py` has torch.distributed.checkpoint store the tensors, and
 `manifest.py` makes a save all or nothing.
 """
-
-__all__: list[str] = []

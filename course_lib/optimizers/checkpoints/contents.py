@@ -14,8 +14,6 @@ from torch import Tensor
 
 from course_lib.optimizers.saved import Part, snapshot
 
-__all__: list[str] = []
-
 
 def outline(value: Any, parts: dict[str, Part], key: str = "") -> Any:
     """The outline of `value`. Its large tensors are put into `parts`."""

@@ -12,8 +12,6 @@ from course_lib.optimizers.exchanges.ranks import Ranks
 from course_lib.optimizers.layouts.buckets import part_of
 from course_lib.optimizers.saved import Part, snapshot
 
-__all__: list[str] = []
-
 
 def gather_parts(ranks: Ranks, entries: Sequence[Any], recipient_rank: int | None = None) -> Any:
     """Each replica's `entries` as one copy, on the CPU, for all ranks or for the recipient alone.

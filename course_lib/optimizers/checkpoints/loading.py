@@ -19,8 +19,6 @@ from course_lib.optimizers.layouts.parameters import overwrite
 from course_lib.optimizers.saved import Stored, another_model, snapshot
 from course_lib.optimizers.stage3.freed import FreedParameter
 
-__all__ = ["load_whole"]
-
 
 def read_folder(
     folder: str | os.PathLike[str], models: Sequence[nn.Module], ranks: Ranks

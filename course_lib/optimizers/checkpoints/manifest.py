@@ -14,8 +14,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-__all__: list[str] = []
-
 NAME, LOCK, CONTENTS = "manifest.json", "manifest.lock", "contents.pt"
 FORMAT, FORMAT_VERSION = "course_lib checkpoint folder", 1
 _SAVE = re.compile(r"save-[0-9a-f]{12}")

@@ -12,8 +12,6 @@ from course_lib.optimizers.exchanges.replica import Replica
 from course_lib.optimizers.layouts.parameters import overwrite
 from course_lib.optimizers.saved import PLAIN, RESIDUALS, another_model, read_range, snapshot
 
-__all__: list[str] = []
-
 
 def read_state_dict(saved: Any, replica: Replica) -> dict[str, Any]:
     """Check that `saved` fits this replica. Return it with its state keyed by parameter index."""

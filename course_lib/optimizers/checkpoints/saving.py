@@ -20,8 +20,6 @@ from course_lib.optimizers.layouts.buckets import part_of
 from course_lib.optimizers.saved import Part
 from course_lib.optimizers.stage3.freed import FreedParameter
 
-__all__: list[str] = []
-
 T = TypeVar("T")
 
 

@@ -21,8 +21,6 @@ from course_lib.optimizers.exchanges.replica import Replica
 from course_lib.optimizers.layouts.groups import hyperparameters
 from course_lib.optimizers.saved import Part, as_held, only_at, snapshot
 
-__all__: list[str] = []
-
 FORMAT_VERSION = 1
 MASTERS = "master_weights"
 

@@ -32,8 +32,6 @@ from torch.distributed.checkpoint.planner import LoadItemType, TensorWriteData, 
 
 from course_lib.optimizers.saved import Part, Stored
 
-__all__: list[str] = []
-
 Box = tuple[tuple[int, ...], tuple[int, ...]]  # its offsets, and its sizes
 
 

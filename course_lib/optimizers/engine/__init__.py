@@ -1,3 +1,1 @@
 """An optimizer's life cycle, which joins the other packages. Read `engine.py` first."""
-
-__all__: list[str] = []

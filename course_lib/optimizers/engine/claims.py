@@ -8,8 +8,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from course_lib.optimizers.stage3.freed import FreedParameter, GatheredParameter
 
-__all__: list[str] = []
-
 # For each parameter, a weak reference to the method that closes its optimizer, given the reason.
 _claims = WeakIdKeyDictionary()
 

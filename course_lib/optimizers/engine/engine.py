@@ -31,8 +31,6 @@ from course_lib.optimizers.stage3.first_shards import cut_up
 from course_lib.optimizers.stage3.lockstep import Kind
 from course_lib.optimizers.stage3.models import ShardedModels
 
-__all__: list[str] = []
-
 
 class Engine(torch.optim.Optimizer):
     """The base of `RealOptimizer` and `SimulatedOptimizer`, which build its ranks."""

@@ -12,8 +12,6 @@ from course_lib.optimizers.engine.engine import Engine
 from course_lib.optimizers.exchanges.ranks import RealRank
 from course_lib.optimizers.stage3.lockstep import Kind
 
-__all__ = ["load", "save"]
-
 
 def save(
     folder: str | os.PathLike[str],

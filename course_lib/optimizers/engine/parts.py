@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 from course_lib.optimizers.exchanges.exchange import Exchange
 from course_lib.optimizers.layouts.layout import Layout
 
-__all__: list[str] = []
-
 
 class Parts(NamedTuple):
     """What a class passes to the engine. Its static method `parts` makes them from its settings."""

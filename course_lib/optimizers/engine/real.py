@@ -24,8 +24,6 @@ from course_lib.optimizers.layouts.layout import Layout, Replicated
 from course_lib.optimizers.rules.choosing import rule_for
 from course_lib.optimizers.stage3.lockstep import Kind
 
-__all__ = ["RealOptimizer"]
-
 
 class RealOptimizer(Engine):
     """One rank's optimizer, made of a rule, an exchange and a layout. Every rank must build it.

@@ -6,8 +6,6 @@ import torch
 
 from course_lib.optimizers.engine.engine import Engine
 
-__all__ = ["GradScaler"]
-
 
 class GradScaler(torch.amp.GradScaler):
     """`torch.amp.GradScaler`, with the same arguments and calls, for the optimizers here.

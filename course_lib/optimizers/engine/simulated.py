@@ -22,8 +22,6 @@ from course_lib.optimizers.rules.choosing import rule_for
 from course_lib.optimizers.stage3.lockstep import Kind
 from course_lib.threads import one_thread
 
-__all__ = ["SimulatedOptimizer"]
-
 
 class SimulatedOptimizer(Engine):
     """`RealOptimizer` over `replicas`, a list with a model for each rank.

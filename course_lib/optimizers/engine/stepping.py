@@ -11,8 +11,6 @@ from course_lib.optimizers.exchanges.state import StateDict
 from course_lib.optimizers.layouts.pieces import Piece
 from course_lib.optimizers.rules.torch_rule import TorchRule
 
-__all__: list[str] = []
-
 
 def step_rules(ranks: Ranks, keywords: Mapping[str, Any]) -> None:
     """Run the exchange's `update`, and make sure that it has stepped each rank once."""

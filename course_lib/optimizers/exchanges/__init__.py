@@ -1,3 +1,1 @@
 """Exchanges: what the ranks send one another, and when. Read `exchange.py` first."""
-
-__all__: list[str] = []

@@ -21,8 +21,6 @@ from torch import Tensor, nn
 from course_lib.collectives.background import Operation, wait
 from course_lib.torch_internals import PARAMETER_TABLE
 
-__all__: list[str] = []
-
 _unfinished: weakref.WeakSet["ArrivingWeights"] = weakref.WeakSet()
 
 

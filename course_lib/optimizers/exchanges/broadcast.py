@@ -10,8 +10,6 @@ from course_lib.collectives.real_group import as_bytes
 from course_lib.optimizers.layouts.buckets import LARGE_BYTES
 from course_lib.optimizers.layouts.parameters import overwrite
 
-__all__: list[str] = []
-
 
 def copy_from_rank_0(tensors: Iterable[Tensor], device: torch.device, group: RealGroup) -> None:
     """Overwrite tensors of any dtypes with rank 0's. They travel as a few runs of bytes."""

@@ -12,8 +12,6 @@ from course_lib.optimizers.exchanges.flags import ExchangeFlags
 from course_lib.optimizers.exchanges.replica import Replica
 from course_lib.optimizers.layouts.pieces import Bucket
 
-__all__ = ["Exchange"]
-
 Step = Callable[..., Any]  # step(replica) has the rule update that rank's weights
 Gradients = Mapping[int, Tensor]  # a bucket's, each as a vector, by the parameter's index
 

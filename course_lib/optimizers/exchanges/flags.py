@@ -2,8 +2,6 @@
 
 from typing import Any
 
-__all__: list[str] = []
-
 
 class ExchangeFlags:
     """The base of `Exchange`. A subclass sets those in which it differs.

@@ -13,8 +13,6 @@ from course_lib.optimizers.exchanges.state import ExchangeState
 from course_lib.optimizers.layouts.pieces import Bucket
 from course_lib.optimizers.saved import PLAIN
 
-__all__ = ["Mean"]
-
 
 class Mean(Exchange):
     """All-reduces each bucket during backward. When backward ends, `.grad` is the mean."""

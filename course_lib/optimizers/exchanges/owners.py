@@ -19,8 +19,6 @@ from course_lib.optimizers.exchanges.state import ExchangeState
 from course_lib.optimizers.layouts.pieces import Bucket, Piece
 from course_lib.optimizers.saved import PLAIN
 
-__all__ = ["ToOwners"]
-
 
 class ToOwners(Exchange):
     """Reduce-scatters the gradients, has each owner step its pieces, and all-gathers the weights.

@@ -21,8 +21,6 @@ from course_lib.optimizers.layouts.pieces import Bucket
 from course_lib.threads import one_thread
 from course_lib.torch_internals import version_of
 
-__all__: list[str] = []
-
 
 class Ranks:
     """What the twins have in common. Lists have an entry for each replica in this process."""

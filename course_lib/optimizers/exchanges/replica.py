@@ -23,8 +23,6 @@ from course_lib.optimizers.rules.masters import SIXTEEN_BITS
 from course_lib.optimizers.rules.owner import Owner
 from course_lib.optimizers.rules.rule import Entries, Rule
 
-__all__ = ["Replica"]
-
 
 class Replica(Owner):
     """An owner with its rule, its exchange's state, and the gradients that it sends and receives.

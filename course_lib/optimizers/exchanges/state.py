@@ -13,8 +13,6 @@ from course_lib.optimizers.exchanges.replica import Replica
 from course_lib.optimizers.rules.masters import Masters
 from course_lib.optimizers.saved import PLAIN, snapshot
 
-__all__ = ["ExchangeState"]
-
 
 class ExchangeState:
     """What an exchange keeps on one rank between steps. This base class keeps nothing.

@@ -18,8 +18,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from course_lib.collectives import real_group
 from course_lib.collectives.real_group import Progress, RealGroup
 
-__all__: list[str] = []
-
 _PATIENCE = 30  # seconds of looking, after which a rank leaves the waiting to the backend
 _LOOK_EVERY = 0.01
 

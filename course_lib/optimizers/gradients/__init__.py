@@ -1,3 +1,1 @@
 """The gradients between backward and the step: their hooks, their reduction and their norm."""
-
-__all__: list[str] = []

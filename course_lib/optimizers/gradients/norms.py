@@ -6,8 +6,6 @@ from torch import Tensor
 from course_lib.optimizers.exchanges.ranks import Ranks
 from course_lib.optimizers.exchanges.replica import Replica
 
-__all__: list[str] = []
-
 
 def whole_norms(ranks: Ranks, norm_type: float) -> list[Tensor]:
     """For each replica in this process, the norm of the gradient that its node will step with."""

@@ -36,8 +36,6 @@ from course_lib.optimizers.gradients.used import UsedMask, gather_used_mask
 from course_lib.optimizers.layouts.pieces import Bucket
 from course_lib.torch_internals import call_after_backward, running_node, version_of
 
-__all__: list[str] = []
-
 
 class Reducer:
     """Reduces the gradients once after each time that they change.

@@ -15,8 +15,6 @@ from torch import Tensor
 from course_lib.optimizers.exchanges.ranks import Ranks
 from course_lib.optimizers.exchanges.replica import Replica
 
-__all__: list[str] = []
-
 _NONE, _DENSE, _SPARSE, _UNFROZEN = range(4)  # what a rank can report of a parameter
 SPARSE = "has a sparse gradient, and only dense ones are supported. Use sparse=False."
 HALF_FROZEN = "Unfreeze a parameter on every rank, before the same step."

@@ -16,8 +16,6 @@ from course_lib.optimizers.exchanges.uneven import gather_objects
 from course_lib.optimizers.guards.probe import check_can_be_sharded
 from course_lib.optimizers.layouts.groups import Group, hyperparameters, locate, read_groups
 
-__all__ = ["check_same_model"]
-
 T = TypeVar("T")
 Facts = Mapping[str, str]
 

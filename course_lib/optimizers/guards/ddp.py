@@ -20,8 +20,6 @@ from torch.utils.hooks import RemovableHandle
 from course_lib.collectives.real_group import RealGroup, global_ranks
 from course_lib.optimizers.exchanges.replica import Replica
 
-__all__ = ["allow_ddp"]
-
 _CURE = (
     "Run the model without the wrapper. If a framework such as Trainer, Accelerate or Lightning "
     "has added it, use a plain torch.optim optimizer there, or write the training loop yourself."

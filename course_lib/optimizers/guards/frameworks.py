@@ -10,8 +10,6 @@ import sys
 import traceback
 import warnings
 
-__all__: list[str] = []
-
 _NAMES = {
     "accelerate": "Accelerate (or Hugging Face's Trainer)",
     "lightning": "Lightning",

@@ -9,8 +9,6 @@ from course_lib.optimizers.exchanges.exchange import Exchange
 from course_lib.optimizers.layouts.groups import locate
 from course_lib.optimizers.layouts.layout import Layout
 
-__all__: list[str] = []
-
 
 def check_model(model: nn.Module, accepts_ddp: bool) -> None:
     if not isinstance(model, nn.Module):

@@ -20,8 +20,6 @@ from course_lib.optimizers.layouts.groups import hyperparameters
 from course_lib.optimizers.layouts.sharded import Sharded
 from course_lib.optimizers.rules.sharded_rule import ShardedTorchRule
 
-__all__: list[str] = []
-
 Need = Literal["whole tensors", "all tensors", "unknown"]
 Build = Callable[[list[Tensor]], Optimizer]
 Share = Callable[[list[Tensor]], list[list[Tensor]]]

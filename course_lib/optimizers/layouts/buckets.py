@@ -5,8 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-__all__ = ["fill_buckets"]
-
 LARGE_BYTES = 25 * 2**20  # DistributedDataParallel's default
 
 

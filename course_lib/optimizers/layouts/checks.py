@@ -8,8 +8,6 @@ from torch import Tensor
 
 from course_lib.optimizers.layouts.parameters import Parameters
 
-__all__: list[str] = []
-
 _REBUILD = "Build a new optimizer, and load this one's state_dict(all_ranks=True) into it."
 
 

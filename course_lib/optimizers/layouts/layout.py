@@ -12,8 +12,6 @@ from course_lib.optimizers.layouts.buckets import LARGE_BYTES, fill_buckets
 from course_lib.optimizers.layouts.parameters import Parameters, Slices
 from course_lib.optimizers.layouts.pieces import Bucket, Slice
 
-__all__ = ["Layout", "Replicated"]
-
 
 class Layout:
     """Assigns parameters to buckets and ranks. Its attributes are its settings."""

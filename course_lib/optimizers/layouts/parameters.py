@@ -13,8 +13,6 @@ from course_lib.collectives.nodes import check_ranks_per_node
 from course_lib.optimizers.layouts.groups import Group, locate
 from course_lib.optimizers.layouts.pieces import Bucket, Piece
 
-__all__: list[str] = []
-
 
 class Slices:
     """What a rank keeps of the weights that it does not keep whole, as at stage 3.

@@ -11,8 +11,6 @@ from torch import Tensor
 
 from course_lib.optimizers.saved import Part, Stored, read_range
 
-__all__ = ["Bucket", "Piece"]
-
 
 @dataclass(frozen=True, eq=False)
 class Piece:

@@ -12,8 +12,6 @@ from course_lib.optimizers.layouts.layout import Layout
 from course_lib.optimizers.layouts.parameters import Parameters
 from course_lib.optimizers.layouts.pieces import Bucket, Slice
 
-__all__ = ["Sharded", "assign_tensors"]
-
 Partition = Literal["flat", "tensor"]
 
 _SMALLEST_DEFAULT_BYTES = 64 * 1024

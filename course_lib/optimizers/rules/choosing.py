@@ -10,8 +10,6 @@ from course_lib.optimizers.rules.rule import Rule
 from course_lib.optimizers.rules.sharded_rule import ShardedTorchRule
 from course_lib.optimizers.rules.torch_rule import TorchRule
 
-__all__: list[str] = []
-
 _ELSEWHERE = {
     "compress": "DataParallelOptimizer and LocalSGD can. To compress between nodes that shard, "
     "build LocalSGD around this one, with ranks_per_node= and compress=.",

@@ -16,8 +16,6 @@ from course_lib.optimizers.layouts.parameters import Parameters
 from course_lib.optimizers.layouts.pieces import Piece
 from course_lib.optimizers.saved import snapshot
 
-__all__: list[str] = []
-
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 
 

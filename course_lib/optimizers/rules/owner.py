@@ -11,8 +11,6 @@ from course_lib.optimizers.layouts.parameters import Parameters
 from course_lib.optimizers.layouts.pieces import Bucket, Piece
 from course_lib.optimizers.rules.masters import SIXTEEN_BITS, Masters
 
-__all__: list[str] = []
-
 
 class Owner(Parameters):
     """The parameters under a layout, which has given this rank some pieces of them to update.

@@ -9,8 +9,6 @@ from course_lib.optimizers.layouts.pieces import Piece
 from course_lib.optimizers.rules.owner import Owner
 from course_lib.optimizers.saved import as_held
 
-__all__ = ["Rule"]
-
 Entries = dict[int, Any]  # each parameter's state, by its index, as in a checkpoint
 
 

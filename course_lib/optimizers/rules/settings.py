@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sized
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-__all__: list[str] = []
-
 Rules = dict[str, tuple[bool, str]]  # for a setting: whether it is valid, and what it must be
 
 

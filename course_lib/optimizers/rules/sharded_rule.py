@@ -15,8 +15,6 @@ from course_lib.optimizers.rules.rule import Entries
 from course_lib.optimizers.rules.torch_rule import State, Tensors, TorchRule
 from course_lib.optimizers.saved import Stored, another_model, snapshot
 
-__all__: list[str] = []
-
 _CACHE_BYTES = 256 * 1024
 
 

@@ -15,8 +15,6 @@ from course_lib.optimizers.rules.owner import Owner
 from course_lib.optimizers.rules.rule import Entries, Rule
 from course_lib.optimizers.saved import Stored, another_model, snapshot
 
-__all__: list[str] = []
-
 Tensors = Sequence[tuple[int, Tensor]]  # each with the index of its parameter
 State = Mapping[str, Any]  # one tensor's, such as Adam's step, exp_avg and exp_avg_sq
 

@@ -4,5 +4,3 @@
 `unit_hooks.py` turns a running model into events, at each of which `gatherer.py` frees and gathers,
 with the messages in `lockstep.py`. `models.py` joins these.
 """
-
-__all__: list[str] = []

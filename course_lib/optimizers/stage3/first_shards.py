@@ -19,8 +19,6 @@ from course_lib.optimizers.stage3.layout import ByUnit
 from course_lib.optimizers.stage3.shards import Shards
 from course_lib.torch_internals import PRIVATE_RESET, version_of
 
-__all__: list[str] = []
-
 
 @torch.no_grad()
 def cut_up(ranks: Ranks) -> None:

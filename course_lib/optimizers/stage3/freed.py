@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-__all__: list[str] = []
-
 # What can be asked of a tensor without reading its values.
 _HARMLESS = frozenset(
     """

@@ -27,8 +27,6 @@ from course_lib.optimizers.stage3.lockstep import (
 )
 from course_lib.optimizers.stage3.shards import Shards
 
-__all__: list[str] = []
-
 
 class Gatherer:
     """Every replica in this process has a `Schedule`. They share the means to talk."""

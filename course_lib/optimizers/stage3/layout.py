@@ -14,8 +14,6 @@ from course_lib.optimizers.layouts.sharded import Sharded
 from course_lib.optimizers.stage3.shards import Shards
 from course_lib.optimizers.stage3.units import repeated_blocks
 
-__all__ = ["ByUnit"]
-
 
 @dataclass(frozen=True)
 class ByUnit(Sharded):

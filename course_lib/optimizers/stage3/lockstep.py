@@ -21,8 +21,6 @@ from course_lib.collectives.flat import copy_into
 from course_lib.collectives.trace import unrecorded
 from course_lib.optimizers.stage3.shards import Shards
 
-__all__: list[str] = []
-
 Report = list[int]
 
 

@@ -9,8 +9,6 @@ from course_lib.optimizers.stage3.gatherer import Gatherer
 from course_lib.optimizers.stage3.lockstep import Kind
 from course_lib.optimizers.stage3.unit_hooks import UnitHooks
 
-__all__: list[str] = []
-
 
 class ShardedModels:
     """The models of the ranks in this process, once `cut_up` has left them only slices."""

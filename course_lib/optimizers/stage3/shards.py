@@ -25,8 +25,6 @@ from course_lib.optimizers.stage3.freed import (
 )
 from course_lib.optimizers.stage3.units import find_units
 
-__all__: list[str] = []
-
 
 class Shards(Slices):
     """Units are given by number.

@@ -21,8 +21,6 @@ from course_lib.optimizers.stage3.gatherer import Schedule
 from course_lib.optimizers.stage3.lockstep import Event, Kind
 from course_lib.torch_internals import base_of, running_node
 
-__all__: list[str] = []
-
 _HOOKED = "course_lib has hooked this node"
 
 

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-__all__: list[str] = []
-
 _CONTAINERS = nn.Sequential | nn.ModuleList | nn.ModuleDict
 
 

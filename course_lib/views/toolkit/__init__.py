@@ -1,3 +1,1 @@
 """What every lesson draws with: pictures, sketches, plots and widgets."""
-
-__all__: list[str] = []

@@ -7,8 +7,6 @@ from typing import NamedTuple
 from course_lib.views.toolkit.picture import rank_colour
 from course_lib.views.toolkit.sketch import PAGE, WIDEST, Sketch, text_width
 
-__all__: list[str] = []
-
 _LINE, _PADDING, _GAP = 15, 6, 3  # pixels: a line of text, around it in a box, and between boxes
 _MARGIN, _HEADING, _BETWEEN_PANELS = 4, 18, 16
 

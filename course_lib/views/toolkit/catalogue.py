@@ -8,8 +8,6 @@ from torch import Tensor, nn
 
 from course_lib.experiments.data.models import CharTransformer, conv_net, deep_linear, mlp_net
 
-__all__: list[str] = []
-
 MODELS: dict[str, Callable[[], nn.Module]] = {
     "digits MLP": mlp_net,
     "digits convolutions": conv_net,

@@ -7,8 +7,6 @@ from course_lib.collectives import Trace
 from course_lib.views.toolkit.picture import GREY, Picture, align, format_bytes, frame, table
 from course_lib.views.toolkit.sketch import Sketch, text_width
 
-__all__ = ["bars", "traffic"]
-
 _WIDTH, _ROW = 360, 24  # pixels: the longest bar, and from one bar to the next
 # Purples and a neutral tone, since the other colours mean ranks. A kind always keeps its shade.
 _SHADES = {

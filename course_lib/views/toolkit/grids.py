@@ -11,8 +11,6 @@ from course_lib.collectives import chunk_size
 from course_lib.views.toolkit.boxes import Box, draw_boxes
 from course_lib.views.toolkit.picture import GREY, Picture, align, frame, rank_colour
 
-__all__ = ["Panel", "as_shards", "by_owner", "grid"]
-
 _MOST_BOXES = 24  # in one row of one panel
 _MOST_RANKS = 16
 

@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
-__all__ = ["Picture", "rank_colour", "table"]
-
 # Okabe and Ito's colour-blind-safe palette, with grey for their black. It repeats after rank 7.
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#999999")
 GREY = "#888888"

@@ -10,8 +10,6 @@ from itertools import zip_longest
 
 from course_lib.views.toolkit.picture import GREY, ROW, Picture, frame
 
-__all__ = ["side_by_side"]
-
 _COMMUNICATES = re.compile(
     r"\b(?:(?:simulated|real|background|wide|dist)\.\w+|in_groups|send_right|\w*copy_from_rank_0)\("
 )
