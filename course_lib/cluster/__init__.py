@@ -1,8 +1,9 @@
 """Warm `torch.distributed` ranks on one machine, driven from a cell, a script or a test."""
 
-from course_lib.cluster.cluster import MAX_RANKS, Cluster
+from course_lib.cluster.cluster import Cluster
 from course_lib.cluster.errors import ClusterError, DeadlockError, MismatchError, RankError
 from course_lib.cluster.group import current_device
+from course_lib.cluster.processes.plan import MAX_RANKS
 from course_lib.cluster.timeline import Interval, Timeline
 
 __all__ = [
