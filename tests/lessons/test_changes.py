@@ -76,8 +76,6 @@ SMALLER = {
     "14": [
         ("time.sleep(0.025)", "pass"),
         ("100e6 / 8", "10e9 / 8"),
-        ("per-node=4", "per-node=2"),
-        ("make, 4,", "make, 2,"),
     ],
 }
 
