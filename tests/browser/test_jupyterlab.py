@@ -1,6 +1,6 @@
 """Real JupyterLab in headless Chromium, on a small laptop's screen.
 
-`make test-browser` opens every lesson untrusted. Then it runs two, moves every slider, saves each,
+`make test-browser` opens every lesson untrusted. Then it runs one, moves every slider, saves it,
 shuts its kernel down, and opens it again. With LESSONS=all it does that for every lesson in both
 themes, and leaves a picture of every output in results/browser. CHROMIUM names the browser, if it
 is not on the PATH.
@@ -25,7 +25,7 @@ EVERYTHING = os.environ.get("LESSONS") == "all"
 BROWSERS = [os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"]
 OUTPUTS = ".jp-CodeCell .jp-OutputArea"
 WIDGET = "application/vnd.jupyter.widget-view+json"
-TO_RUN = NOTEBOOKS if EVERYTHING else [NOTEBOOKS[1], NOTEBOOKS[5]]
+TO_RUN = NOTEBOOKS if EVERYTHING else [NOTEBOOKS[5]]  # it has both kinds of widget, and a live race
 
 
 @pytest.fixture(params=["Light", "Dark"] if EVERYTHING else ["Light"])
