@@ -23,7 +23,23 @@ def slow(*values):
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
-WORLD_SIZES = [1, 3, *slow(2, 4, 8)]
+def exhaustive(*values):
+    """Parameters that only `make test-exhaustive` runs."""
+    return [pytest.param(value, marks=pytest.mark.exhaustive) for value in values]
+
+
+def in_turns(first, second):
+    """Every pair of parameters. CI runs only as many as it takes to have each value once."""
+    first, second = list(first), list(second)
+    turns = {(n % len(first), n % len(second)) for n in range(max(len(first), len(second)))}
+    return [
+        pytest.param(a, b, marks=() if (i, j) in turns else pytest.mark.exhaustive)
+        for i, a in enumerate(first)
+        for j, b in enumerate(second)
+    ]
+
+
+WORLD_SIZES = [3, *slow(1, 2), *exhaustive(4, 8)]
 
 
 def reference(name):

@@ -18,7 +18,7 @@ from tests.optimizers.exchanges.test_nodes import around, hybrid
 from tests.optimizers.kinds import ADAMW, KINDS, LOCAL, NESTEROV, SGD, Kind, StreamingOracle
 from tests.optimizers.scenarios import SCENARIOS, net
 from tests.optimizers.worlds import World, assert_all_agree, play, play_real, public
-from tests.support import WORLD_SIZES
+from tests.support import WORLD_SIZES, in_turns
 
 STREAMING = ADAMW | {"schedule": 9, "outer": NESTEROV, "fragments": 3, "delay": 2}
 # What three fragments of about equal size come to: 20, 25 and 19 weights.
@@ -76,8 +76,11 @@ def test_one_fragment_with_no_delay_is_diloco_to_the_bit(outer):
     compare(public(plain[0]), public(ours[0])).check(identical=True)
 
 
-@pytest.mark.parametrize("compress", [None, Quantize(4), PowerSGD(1)], ids=repr)
-@pytest.mark.parametrize("steps", [4, 5, 9])
+@pytest.mark.parametrize(
+    ("compress", "steps"),
+    in_turns([None, PowerSGD(1), TopK(0.3), Quantize(4)], [4, 5, 9]),
+    ids=repr,
+)
 def test_a_checkpoint_in_mid_flight_resumes_to_the_same_bits(ranks, tmp_path, compress, steps):
     kind = streaming(compress=compress, keep_local=0.5)
     logs, _ = play_real(ranks(3), test_state_dicts.save_after(steps), kind)

@@ -23,6 +23,7 @@ from course_lib.experiments import (
 from course_lib.zero import SimulatedZero, Zero, assign_tensors
 from tests.optimizers.checkpoints.test_state_dicts import through_a_file
 from tests.optimizers.scenarios import net
+from tests.support import in_turns
 
 INNER = {
     optim.SGD: {"lr": 0.1, "momentum": 0.9},
@@ -42,12 +43,16 @@ def weights(run):
 
 
 @pytest.mark.parametrize(
-    ("inner", "stage", "partition"),
-    [(i, s, p) for i in INNER for s, p in LAYOUTS if (i, p) != (optim.Adafactor, "flat")],
+    ("inner", "layout"),
+    [
+        *in_turns([inner for inner in INNER if inner is not optim.Adafactor], LAYOUTS),
+        (optim.Adafactor, (1, "tensor")),
+        (optim.Adafactor, (2, "tensor")),
+    ],
 )
-def test_weights_and_state_are_those_of_one_process_on_the_joined_batch(
-    ranks, inner, stage, partition
-):
+def test_weights_and_state_are_those_of_one_process_on_the_joined_batch(ranks, inner, layout):
+    stage, partition = layout
+
     def job():
         built = []
 

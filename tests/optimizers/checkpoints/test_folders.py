@@ -169,6 +169,8 @@ DAMAGE = {
     "is for Shampoo": lambda f: replace_save(f, KINDS["shampoo"], build),
     "is not AdamW's": lambda f: replace_save(f, KINDS["zero 2 flat"], build),
 }
+# Only one rank finds the first. All of them find the second, after they have begun to read.
+ON_REAL_RANKS_TOO = ["damaged: .*distcp has changed", "is not AdamW's"]
 
 
 def wider():
@@ -190,12 +192,13 @@ def test_a_damaged_or_foreign_checkpoint_changes_nothing_on_any_rank(ranks, tmp_
         with pytest.raises((ValueError, OSError), match=message):
             load(tmp_path, world.mine(world.models), world.optimizer)
         compare(before, everything(world)).check(identical=True)
-        world.train()
+        world.train([7])
 
     play(partial(save_after, folder=tmp_path), ZERO, "simulated", 3)
     DAMAGE[message](tmp_path)
-    play_real(ranks(3), scenario, KINDS["zero 3 tensor"])
     play(scenario, KINDS["zero 3 tensor"], "simulated", 3)
+    if message in ON_REAL_RANKS_TOO:
+        play_real(ranks(3), scenario, KINDS["zero 3 tensor"])
 
 
 class Unknown:

@@ -15,7 +15,7 @@ from course_lib.experiments import by_step, digits_mlp, train_real, train_simula
 from tests.optimizers import scenarios
 from tests.optimizers.scenarios import SCENARIOS, layers, net, ordinary
 from tests.optimizers.worlds import assert_all_agree, play, play_real, public
-from tests.support import WORLD_SIZES, slow
+from tests.support import WORLD_SIZES, exhaustive, in_turns
 
 REFUSED_AT_STAGE_3 = {
     "weights_converted_and_swapped_in_place": "0.weight cannot be read here",
@@ -36,12 +36,17 @@ def test_scenario(ranks, kind, name):
 
 
 @pytest.mark.every_kind
-@pytest.mark.parametrize("world_size", [3, *slow(1, 2, 4, 8)])
+@pytest.mark.parametrize("world_size", WORLD_SIZES)
 def test_any_number_of_ranks(ranks, kind, world_size):
     assert_all_agree(ranks(world_size), ordinary, kind)
 
 
-@pytest.mark.parametrize("world_size", WORLD_SIZES)
+@pytest.mark.slow
+def test_eight_ranks(ranks, kind):
+    assert_all_agree(ranks(8), ordinary, kind)
+
+
+@pytest.mark.parametrize("world_size", [4, *exhaustive(1, 2, 3, 8)])
 def test_the_twins_agree_in_float32_under_dropout(ranks, kind, world_size):
     workload = digits_mlp(hidden=13, dropout=0.3, batch_size=4)
     real = ranks(world_size).run(train_real, workload, lambda m: kind.real(m, **kind.keywords), 5)
@@ -61,8 +66,9 @@ def test_bfloat16(ranks, kind, scenario):
     assert_all_agree(ranks(3), scenario, kind, rtol=1e-2, atol=1e-3)  # bfloat16 keeps 8 bits
 
 
-@pytest.mark.parametrize("world_size", [1, 4])
-@pytest.mark.parametrize("scenario", [ordinary, scenarios.clipping, scenarios.tiny(3)])
+@pytest.mark.parametrize(
+    ("scenario", "world_size"), in_turns([scenarios.tiny(3), ordinary, scenarios.clipping], [4, 1])
+)
 def test_native_collectives(ranks, kind, scenario, world_size):
     real, real_trace = play_real(ranks(world_size), scenario, kind, collectives="native")
     simulated, trace = play(scenario, kind, "simulated", world_size)

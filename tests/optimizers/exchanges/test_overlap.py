@@ -17,6 +17,7 @@ from course_lib.muon import Muon
 from course_lib.shampoo import Shampoo
 from course_lib.soap import Soap
 from course_lib.zero import Zero
+from tests.support import in_turns
 
 MAKERS = {
     "zero 1": partial(Zero, optimizer_class=torch.optim.Adam, stage=1),
@@ -62,8 +63,9 @@ class Unusual(nn.Module):
         return self.norm(self.body(self.attention(x, x, x)[0] @ self.strided))
 
 
-@each_optimizer
-@pytest.mark.parametrize("collectives", ["ordered", "native"])
+@pytest.mark.parametrize(
+    ("make", "collectives"), in_turns([*MAKERS.values(), ADACONS], ["native", "ordered"])
+)
 def test_it_changes_no_bit(ranks, make, collectives):
     def train(overlap):
         torch.manual_seed(0)

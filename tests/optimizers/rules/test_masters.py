@@ -17,6 +17,7 @@ from tests.optimizers.checkpoints.test_state_dicts import through_a_file
 from tests.optimizers.kinds import ADAMW, Kind
 from tests.optimizers.scenarios import Scale, net
 from tests.optimizers.worlds import World, play, play_real, public
+from tests.support import in_turns
 
 SIXTEEN_BITS = [torch.bfloat16, torch.float16]
 
@@ -155,8 +156,7 @@ def train_scaled(world, dtype, scale, overflows_at=None, clip=True):
     world.note([scaler.get_scale()] * len(world.ranks))
 
 
-@pytest.mark.parametrize("clip", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(("dtype", "clip"), in_turns([torch.float32, torch.float16], [False, True]))
 def test_an_overflow_on_one_rank_makes_every_rank_skip(ranks, mixed, dtype, clip):
     scenario = partial(train_scaled, dtype=dtype, overflows_at=1, clip=clip)
     logs = public(on_both(ranks(3), partial(scenario, scale=256.0), mixed))

@@ -9,6 +9,7 @@ from benchmarks import resident
 from course_lib.experiments import CharTransformer, deep_linear
 from course_lib.memory import Allocations
 from course_lib.zero import Zero
+from tests.support import exhaustive
 
 LAYERS, WIDTH, BATCH = 24, 384, 8
 UNIT = 4 * WIDTH * (WIDTH + 1)  # in bytes
@@ -28,7 +29,7 @@ def measure(stage, **keywords):
     return building, after_backward, reported, made.peak
 
 
-@pytest.mark.parametrize("n", [2, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("n", [2, *exhaustive(4)])
 @pytest.mark.parametrize(("stage", "prefetch"), [(3, 0), (3, 1), (3, 3), (2, 1)])
 def test_bounds(ranks, n, stage, prefetch):
     weights, share = LAYERS * UNIT, 1.02 * 4 * LAYERS * UNIT / n
@@ -39,7 +40,7 @@ def test_bounds(ranks, n, stage, prefetch):
         assert reported == pytest.approx(held, rel=1e-3)
 
 
-@pytest.mark.parametrize("prefetch", [0, 1])
+@pytest.mark.parametrize("prefetch", [1, *exhaustive(0)])
 def test_a_transformer_needs_its_outer_unit_and_at_most_one_more_block(ranks, prefetch):
     def job():
         with Allocations() as made:

@@ -23,7 +23,7 @@ from course_lib.zero import SimulatedZero, Zero
 from tests.optimizers.kinds import ADAMW, Kind
 from tests.optimizers.scenarios import layers, net
 from tests.optimizers.worlds import World, play, play_real, public
-from tests.support import WORLD_SIZES
+from tests.support import WORLD_SIZES, in_turns
 
 STAGE_2, STAGE_3 = (Kind(Zero, SimulatedZero, ADAMW | {"stage": stage}) for stage in (2, 3))
 
@@ -49,8 +49,7 @@ def assert_stage_2s_bits(cluster, scenario, **keywords):
     compare(public(expected), public(real)).check(identical=True)
 
 
-@pytest.mark.parametrize("world_size", WORLD_SIZES)
-@pytest.mark.parametrize("prefetch", [0, 1, 3])
+@pytest.mark.parametrize(("world_size", "prefetch"), in_turns([2, 3, 4, 1], [0, 1, 3]))
 def test_a_transformer_with_tied_weights_gets_stage_2s_bits(ranks, world_size, prefetch):
     def scenario(world):
         world.build(transformer, torch.float32).optimize()
