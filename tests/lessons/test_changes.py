@@ -35,7 +35,7 @@ SMALLER = {
     "06": [
         ('"steps": 480', '"steps": 4'),
         ("range(2, 7)", "range(2, 3)"),
-        ("[2, 8, 32, 64]", "[32]"),
+        ("[2, 8, 16, 64]", "[16]"),
         ("racers, 4, STEPS", "racers, 2, STEPS"),
         ("STEPS = 480", "STEPS = 12"),
         ("racers, 4, 192", "racers, 2, 4"),
