@@ -30,8 +30,8 @@ class GlobalWeights:
         self.replica, self._is_needed = replica, is_needed
         self.of_piece: dict[Piece, Tensor] = {}
         self._known: set[int] = set()
-        self._index_of: dict[Tensor, int] = {}  # the parameter of each of the outer optimizer's
-        self._of_parameter: list[Tensor] = []
+        # For each tensor that the outer optimizer is given, the index of its parameter.
+        self._index_of: dict[Tensor, int] = {}
         self.outer: Optimizer | None = None
         self.grow()
         if make_outer is not None:
@@ -50,9 +50,9 @@ class GlobalWeights:
         else:
             # The outer optimizer gets a tensor for every parameter, as `outer=` may expect. One
             # that is frozen is only a view of the parameter, until it is trained.
-            self._of_parameter += [p.data for p in replica.params[count:]]
-            self._index_of = {own: index for index, own in enumerate(self._of_parameter)}
-            added = {piece: self._of_parameter[piece.parameter] for piece in new}
+            self._index_of |= {p.data: i for i, p in enumerate(replica.params[count:], count)}
+            by_index = list(self._index_of)
+            added = {piece: by_index[piece.parameter] for piece in new}
             for own in added.values():
                 own.data = own.new_zeros(0)
         self.of_piece = dict(sorted((self.of_piece | added).items(), key=lambda p: p[0].parameter))

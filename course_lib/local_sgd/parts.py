@@ -70,9 +70,8 @@ def _within_a_node(build: Any, keywords: dict[str, Any]) -> Parts:
 
     ZeRO-1 over whole tensors takes the same steps as data parallelism, and so stands in for it.
     """
-    if (
-        ours := _one_of_ours(build)
-    ) is None:  # a torch.optim class, or else the rule will refuse it
+    ours = _one_of_ours(build)
+    if ours is None:  # a torch.optim class, or else the rule will refuse it
         return Parts(build, ToOwners(stage=1), Sharded("tensor"), keywords)
     name = ours.__name__
     # A subclass with a constructor of its own may be made of other parts than its base.

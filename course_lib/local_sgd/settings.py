@@ -10,7 +10,7 @@ from course_lib.local_sgd.schedule import Schedule, check_count, check_schedule
 
 @dataclass(frozen=True)
 class Settings:
-    """`LocalSGD` explains them."""
+    """Each field is one of `LocalSGD`'s arguments, and its docstring explains them."""
 
     schedule: Schedule
     average_state: tuple[str, ...]

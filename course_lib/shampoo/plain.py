@@ -143,5 +143,6 @@ def step_own_blocks(
 ) -> None:
     """Step each block of weights in `W`, in place, with its gradient in `G`. It sends nothing."""
     for i in range(len(W)):
-        state = states.setdefault(i, BlockState.start(W[i], settings.shampoo_eps))
-        W[i].copy_(update_block(W[i], G[i], state, settings))
+        if i not in states:
+            states[i] = BlockState.start(W[i], settings.shampoo_eps)
+        W[i].copy_(update_block(W[i], G[i], states[i], settings))

@@ -14,9 +14,10 @@ from course_lib.optimizers.saved import Part, snapshot
 
 
 def gather_parts(ranks: Ranks, entries: Sequence[Any], recipient_rank: int | None = None) -> Any:
-    """Each replica's `entries` as one copy, on the CPU, for all ranks or for the recipient alone.
+    """Merge all the ranks' parts of a checkpoint into one copy, on the CPU.
 
-    The other ranks get None.
+    `entries` has those of each replica in this process. If there is a `recipient_rank`, it alone
+    gets the result, and the other ranks get None.
 
     What is sent is pickled, received and unpickled, and each of those is a copy. Sent all at once,
     the state would be held four times over, so a few tensors go at a time.

@@ -2,8 +2,8 @@
 
 A rank's inner optimizer sees only the pieces that the rank owns. That is right only if stepping the
 pieces apart gives what stepping everything together gives. A name cannot tell us that, so we step
-two tiny matrices both ways, and compare. An optimizer that cannot be tried so is refused,
-unless its class vouches for itself.
+two tiny matrices both ways, and compare. If that trial fails, or differs from run to run, we cannot
+tell. Such an optimizer is refused, unless its class says `shardable = True`.
 """
 
 import copy
