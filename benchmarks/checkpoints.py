@@ -22,6 +22,7 @@ def measure(folder: str, stage: int, layers: int, width: int) -> tuple[int, dict
     def step() -> None:
         model(torch.randn(2, width)).sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
 
     step()
     calls: dict[str, Callable[[], object]] = {

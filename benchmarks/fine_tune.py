@@ -6,7 +6,6 @@ then fine-tuned on the same text in capitals.
 
 import copy
 import statistics
-import warnings
 from dataclasses import replace
 
 import torch
@@ -29,13 +28,12 @@ def train(
     workload: Workload, start: nn.Module, steps: int, lr: float, master_weights: bool = False
 ) -> nn.Module:
     replicas = [copy.deepcopy(start) for _ in range(RANKS)]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*master_weights=True")
-        optimizer = SimulatedZero(replicas, torch.optim.AdamW, lr=lr, master_weights=master_weights)
+    optimizer = SimulatedZero(replicas, torch.optim.AdamW, lr=lr, master_weights=master_weights)
     for step in range(1, steps + 1):
         batches = [workload.batch(step, r, RANKS) for r in range(RANKS)]
         optimizer.backward(list(map(workload.loss, replicas, batches)))
         optimizer.step()
+        optimizer.zero_grad()
     optimizer.close()
     return replicas[0]
 

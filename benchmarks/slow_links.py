@@ -9,6 +9,7 @@ from benchmarks.contenders import ALONE, Contender, alone, ddp, ours, zero_redun
 from benchmarks.measure import print_table
 from benchmarks.steps import LARGE_BATCH, time_steps
 from course_lib.adacons import AdaCons
+from course_lib.compression import Quantize
 from course_lib.data_parallel import DataParallelOptimizer
 from course_lib.local_sgd import LocalSGD
 from course_lib.shampoo import Shampoo
@@ -27,6 +28,8 @@ CONTENDERS: dict[str, Contender] = {
     REDUNDANCY: partial(zero_redundancy, bucket_mb=1),
     "DataParallelOptimizer, 1 MB buckets": ours(DataParallelOptimizer, Adam, bucket_bytes=10**6),
     "Zero": ours(Zero, Adam),
+    "Zero(stage=1)": ours(Zero, Adam, stage=1),
+    "Quantize(8)": ours(DataParallelOptimizer, Adam, compress=Quantize(8)),
     "Zero(overlap=True)": ours(Zero, Adam, overlap=True),
     "Shampoo": ours(Shampoo, **SHAMPOO),
     "Shampoo(overlap=True)": ours(Shampoo, overlap=True, **SHAMPOO),
@@ -36,7 +39,11 @@ CONTENDERS: dict[str, Contender] = {
 }
 TARGETS = {
     "DataParallelOptimizer, 1 MB buckets": {500: 1.05, 250: 1.05},
-    "Zero(overlap=True)": {500: 1.05, 250: 0.9},
+    "Zero": {250: 1.05},
+    "Zero(stage=1)": {250: 1.05},
+    "Zero(overlap=True)": {500: 1.0, 250: 0.85},
+    "Quantize(8)": {250: 0.65},
+    "Shampoo": {250: 1.15},
     "Shampoo(overlap=True)": {250: 1.15},
     "AdaCons(overlap=True)": {250: 1.15},
     f"Zero(overlap=True) against {REDUNDANCY}": {250: 0.75},

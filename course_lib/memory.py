@@ -1,7 +1,7 @@
 """Count the memory that tensors really keep alive."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,14 +17,8 @@ def held_bytes(*tensors: Tensor) -> int:
 
     A slice keeps its whole parent alive, so `numel()` would flatter a shard that is only a view.
     """
-    storages = [tensor.untyped_storage() for tensor in tensors]
+    storages = [tensor.untyped_storage() for tensor in _with_storage(tensors)]
     return sum({(s.device, s.data_ptr()): s.nbytes() for s in storages}.values())
-
-
-def resize_storage(tensor: Tensor, nbytes: int) -> None:
-    """Shrink or grow the storage behind `tensor` and all its views, which keep their shapes."""
-    tensor.untyped_storage().resize_(nbytes)
-    tensor.new_empty(0)  # resizing is not an operation, so show the tensor to whatever is counting
 
 
 class Allocations(DispatchMode):
@@ -80,8 +74,14 @@ class Allocations(DispatchMode):
 
 
 def _storages(values: Any) -> dict[int, Any]:
-    dense = [tensor for tensor in tensors_in(values) if not (tensor.is_sparse or tensor.is_meta)]
+    dense = [t for t in _with_storage(tensors_in(values)) if not (t.is_sparse or t.is_meta)]
     return {id(storage): storage for storage in (tensor.untyped_storage() for tensor in dense)}
+
+
+def _with_storage(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """A sharded `.grad` has no storage of its own, so the pieces that it holds stand for it."""
+    for tensor in tensors:
+        yield from tensor.held.tensors() if hasattr(tensor, "held") else (tensor,)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -10,6 +10,7 @@ import inspect
 import operator
 import os
 import pkgutil
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -88,23 +89,66 @@ call_after_backward = _take(
     "torch.autograd:Variable._execution_engine.queue_callback",
     "reducing gradients during backward",
 )
-# The node whose backward is running on this thread, or None. Without it, each nested backward pass
-# counts as a whole one, which sends more but is still right.
-running_node = _take(
-    "torch._C:_current_autograd_node", "noticing nested backward passes", lambda: None
-)
-_version = _take("torch:Tensor._version", "noticing that a gradient was edited")
+# The node whose backward is running on this thread, or None.
+running_node = _take("torch._C:_current_autograd_node", "following backward")
+_version = _take("torch:Tensor._version", "noticing that a tensor was edited")
 # How often a tensor has been changed in place. What we took is a property, or else the stand-in.
 version_of = _version if callable(_version) else operator.attrgetter("_version")
 _base = _take("torch:Tensor._base", "following backward at stage 3")
 # The tensor that a view is of, or None.
 base_of = _base if callable(_base) else operator.attrgetter("_base")
-# The attribute in which a module keeps its own parameters, by name.
-PARAMETER_TABLE = "_parameters"
-_probes[f"torch.nn.Module.{PARAMETER_TABLE}"] = (
-    "gathering weights during the next forward pass",
-    lambda: PARAMETER_TABLE in vars(torch.nn.Module()),
+_identity = _take("torch:Tensor._cdata", "noticing that a parameter was swapped")
+# A number that changes when `torch.utils.swap_tensors` puts another tensor behind an object.
+identity_of = _identity if callable(_identity) else operator.attrgetter("_cdata")
+# How many references there are to a tensor: Python's, those of its views, and autograd's.
+references_to = _take("torch:Tensor._use_count", "freeing weights at stage 3")
+_storage_users = _take("torch._C:_storage_Use_Count", "gathering weights under the next forward")
+# The saved-tensor hooks that are in force, as (pack, unpack), or None.
+_saved_tensor_hooks = _take(
+    "torch._C:_autograd._top_saved_tensors_default_hooks", "freeing weights at stage 3"
 )
+# Every call of a module goes through this method. Hooks cannot stand in for a `with` block around
+# it, because Ctrl-C skips them.
+MODULE_CALL = "_call_impl"
+_take(f"torch.nn:Module.{MODULE_CALL}", "freeing weights at stage 3")
+tensor_without_storage = _take("torch:Tensor._make_wrapper_subclass", "sharding .grad")
+NO_TORCH_FUNCTION = _take("torch._C:_disabled_torch_function_impl", "sharding .grad")
+# The names of operations, as a tensor subclass sees them.
+FOR_EACH, CONVERT = "_foreach_", "_to_copy"
+CHECK_AND_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+BOOKKEEPING = frozenset({*_HOOKS, "_version", "_cdata", "_use_count", "_base"})
+_take("torch.amp:GradScaler._unscale_grads_", "loss scaling")
+
+
+def scaler_is_unscaling() -> bool:
+    """Whether the caller's caller is a `GradScaler` that is looking for gradients to unscale.
+
+    A framework's wrapper of the optimizer may stand between them.
+    """
+    frame: Any = sys._getframe(2)
+    for _ in range(3):
+        if frame is None or frame.f_code.co_name == "_unscale_grads_":
+            return frame is not None
+        frame = frame.f_back
+    return False
+
+
+def reattach_hooks(p: Tensor) -> None:
+    """After a swap, the object still lists its hooks, but the new tensor does not call them."""
+    for name in _HOOKS:
+        setattr(p, name, getattr(p, name))
+
+
+def has_alias(tensor: Tensor) -> bool:
+    """Whether another tensor uses this one's storage. Python's object for that counts as a user."""
+    return _storage_users(tensor.untyped_storage()._cdata) > 2
+
+
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    return _saved_tensor_hooks(False)
+
+
 DispatchMode = _take("torch.utils._python_dispatch:TorchDispatchMode", "counting allocations")
 tree_map_only = _take("torch.utils._pytree:tree_map_only", "checking exercises")
 
@@ -129,7 +173,7 @@ def preload_compiler() -> None:
 
 sequence_number = _take(f"{_PROCESS_GROUP}._get_sequence_number_for_group", _WATCHING)
 unbox_group = _take(f"{_PROCESS_GROUP}.unbox", _WATCHING)
-current_backward_id = _take("torch._C:_current_graph_task_id", _WATCHING)
+current_backward_id = _take("torch._C:_current_graph_task_id", _WATCHING)  # and for the reducer
 dispatch_keys_after = _take("torch._C:_dispatch_keyset_full_after", _WATCHING)
 BACKEND_SELECT = _take("torch._C:DispatchKey.BackendSelect", _WATCHING)
 OPERATORS = {

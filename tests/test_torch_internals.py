@@ -20,7 +20,6 @@ NOT_TORCHS = {
     *("_asdict", "_fields", "_make", "_replace"),
     *("_current_frames", "_getframe", "_exit", "_worker", "_DummyThread"),
     *("_kernel_spec", "_repr_mimebundle_"),
-    *("_reduce_bucket", "_reduce", "_update", "_sync", "_one_pass"),  # ours, set by old_paths.py
 }
 
 WITHOUT_INTERNALS = """
@@ -34,7 +33,6 @@ del torch.autograd.Variable._execution_engine
 pkgutil.resolve_name = lambda name: resolve(name.replace("._version", ".gone"))
 
 from course_lib import torch_internals
-from course_lib.adacons import AdaCons
 from course_lib.memory import Allocations
 from course_lib.zero import Zero
 
@@ -46,10 +44,10 @@ torch_internals.copy_each(parts, torch.tensor([1.0, 2.0, 3.0]).split([1, 2]))
 assert [part.tolist() for part in parts] == [[1], [2, 3]]
 with pytest.raises(RuntimeError, match="no .*TorchDispatchMode.*counting allocations"):
     Allocations()
-for kind, name in ((Zero, "queue_callback"), (AdaCons, "_version")):
+for stage, name in ((2, "_current_graph_task_id"), (3, "_version")):
     model = torch.nn.Linear(2, 2)
     with pytest.raises(RuntimeError, match=f"has no .*{name}, which the course needs"):
-        optimizer = kind(model, torch.optim.SGD, lr=0.1)
+        optimizer = Zero(model, torch.optim.SGD, stage, lr=0.1)
         model(torch.ones(2)).sum().backward()
         optimizer.step()
 """

@@ -28,7 +28,7 @@ def compute_alphas(
     raw: Tensor,
     smoothed: Tensor | None = None,
     momentum: float = 0.99,
-    unsort: Unsort = "published",
+    unsort: Unsort = "inverse",
 ) -> Alphas:
     """Smooth the ranks' raw values over steps, and divide by their sum.
 
@@ -53,7 +53,7 @@ def consensus(
     gradients: Tensor,
     smoothed: Tensor | None = None,
     momentum: float = 0.99,
-    unsort: Unsort = "published",
+    unsort: Unsort = "inverse",
 ) -> tuple[Tensor, Alphas]:
     """The aggregate and the alphas, in one process, from a matrix with a row for each rank."""
     dots, squares = products(gradients)

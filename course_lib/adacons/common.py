@@ -16,8 +16,6 @@ class Aggregating(Engine):
     def aggregate(self) -> None:
         """Replace `.grad` by the aggregate, unless it is that already. Every rank must call it."""
         self._check_open()
-        if self._reducer.were_edited():
-            self._reducer.forget()
         with torch.no_grad(), self._ranks.working():
             self._reducer.reduce()
 

@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from course_lib.collectives import RealGroup, background
+from course_lib.collectives import RealGroup, background, real
 from course_lib.collectives.background import Operation, Pipeline
 from course_lib.optimizers import Replica
+from course_lib.optimizers.gradients.fingerprints import Fingerprints
 
 _IN_FLIGHT = 4
 
@@ -27,10 +28,10 @@ class FirstPass:
 
     def __init__(self, replica: Replica, group: RealGroup, sends: Callable[[], bool]) -> None:
         self.replica, self.group, self.sends = weakref.proxy(replica), group, sends
-        self.index_of = {p: index for index, p in enumerate(replica.params)}
+        self.index_of = replica.index_of
         self.pipeline = Pipeline(_IN_FLIGHT)
         self.totals: dict[int, Tensor] = {}
-        self.complete = False  # the totals are those of the gradients as they now are
+        self.sent = Fingerprints(replica.params)
         assert isinstance(replica.model, DistributedDataParallel)
         for name, p in replica.model.named_parameters():
             if p.requires_grad and p not in self.index_of:
@@ -45,24 +46,22 @@ class FirstPass:
                 self.pipeline.start(self._sum([self.index_of[p] for p in bucket.parameters()]))
                 if bucket.is_last():
                     self.pipeline.drain()
-                    self.complete = True
-
-    def on_change(self) -> None:
-        """The gradients have changed, or have been used, so any finished sums are out of date."""
-        if self.complete:
-            self.totals, self.complete = {}, False
 
     def take(self) -> list[Tensor] | None:
-        """The sums, a vector for each dtype; or None if the last backward did not make them."""
-        totals, complete = self.totals, self.complete
-        self.totals, self.complete = {}, False
-        if not (complete and totals.keys() >= set(self.replica.trainable)):
+        """The sums, a vector for each dtype; or None if any rank's gradient has changed since."""
+        replica, holds = self.replica, self.sent.still_hold(self.replica.trainable)
+        self.pipeline.drain()
+        totals, self.totals = self.totals, {}
+        self.sent.clear()
+        own = torch.tensor([holds], dtype=torch.uint8, device=replica.device)
+        if not real.all_gather(own, process_group=self.group).all():
             return None
-        return [torch.cat([totals[i] for i in bucket.indices]) for bucket in self.replica.buckets]
+        return [torch.cat([totals[i] for i in bucket.indices]) for bucket in replica.buckets]
 
     def _sum(self, indices: list[int]) -> Operation[None]:
         # From `.grad` and not from the bucket, whose layout is DDP's own business.
         rank = self.replica.state
+        self.sent.note(indices)
         g = rank.as_terms(list(self.replica.read_gradients(indices).values()))
         total = yield from background.all_reduce(g, self.group, 1, rank.sum_dtype(g))
         self.totals.update(zip(indices, total.split([len(part) for part in g]), strict=True))

@@ -30,7 +30,7 @@ def two_pass_step(
     optimizer: Optimizer,  # an ordinary one, over those
     last: Alphas | None,  # what the last step returned, or None at the first
     momentum: float = 0.99,  # of the alphas' running average
-    unsort: Unsort = "published",  # see `compute_alphas`
+    unsort: Unsort = "inverse",  # see `compute_alphas`
 ) -> Alphas:
     """Call it on every rank, after backward. Every rank gets the same alphas."""
     r, N = rank_and_world_size()
@@ -62,7 +62,7 @@ def simulated_two_pass_step(
     optimizer: Sequence[Optimizer],
     last: Sequence[Alphas | None],
     momentum: float = 0.99,
-    unsort: Unsort = "published",
+    unsort: Unsort = "inverse",
 ) -> list[Alphas]:
     """`two_pass_step` for all ranks. The first three arguments and the result are lists by rank."""
     N = len(optimizer)
@@ -95,7 +95,7 @@ def adacons_step(
     optimizer: Optimizer,
     last: Alphas | None,
     momentum: float = 0.99,
-    unsort: Unsort = "published",
+    unsort: Unsort = "inverse",
 ) -> Alphas:
     """`two_pass_step` in one pass."""
     _, N = rank_and_world_size()
@@ -127,7 +127,7 @@ def simulated_adacons_step(
     optimizer: Sequence[Optimizer],
     last: Sequence[Alphas | None],
     momentum: float = 0.99,
-    unsort: Unsort = "published",
+    unsort: Unsort = "inverse",
 ) -> list[Alphas]:
     """`adacons_step` for all ranks. The first three arguments and the result are lists by rank."""
     N = len(optimizer)

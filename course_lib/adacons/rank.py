@@ -99,9 +99,8 @@ class AdaConsRank(ExchangeState):
         """A parameter that no rank used has no `.grad`, and gets none."""
         for bucket, parts in zip(self.replica.buckets, aggregate, strict=True):
             for index, values in zip(bucket.indices, parts, strict=True):
-                if (p := self.replica.params[index]).grad is not None:
-                    p.grad = None
-                    self.replica.add_to_grad(index, values)
+                if self.replica.params[index].grad is not None:
+                    self.replica.set_gradient(index, values)
         if self.stages and self.stages.fell_back and not self.warned:
             self.warned = True
             warnings.warn(

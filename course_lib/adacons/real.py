@@ -22,8 +22,8 @@ class AdaCons(Aggregating, RealOptimizer):
     Args:
         model: unwrapped, or a `DistributedDataParallel`, whose communication hook it then takes.
         alpha_momentum: for the running average of the sorted alphas.
-        unsort: "published" applies the sorting permutation again, as the authors' code does.
-            "inverse" gives each rank the value of its own place.
+        unsort: "inverse" gives each rank the value of its own place. "published" applies the
+            sorting permutation again, as the authors' code does.
         exchange: "two_pass" sends two all-reduces, and "one_pass" as much as one. None means
             "two_pass" for a DDP model, and otherwise "one_pass".
         bucket_bytes: a bucket closes at this size. For "one_pass", None means a quarter of the
@@ -40,7 +40,7 @@ class AdaCons(Aggregating, RealOptimizer):
         model: nn.Module,
         optimizer_class: type[Optimizer],
         alpha_momentum: float = 0.99,
-        unsort: Unsort = "published",
+        unsort: Unsort = "inverse",
         exchange: Passes | None = None,
         *,
         bucket_bytes: float | None = None,
@@ -63,7 +63,6 @@ class AdaCons(Aggregating, RealOptimizer):
             first_pass = FirstPass(
                 self._replica, self._group, lambda: passes == "two_pass" and reducer.syncing
             )
-            reducer.listeners.append(first_pass.on_change)
             self._replica.state.first_pass = first_pass
 
     def close(self) -> None:

@@ -20,7 +20,7 @@ class SimulatedAdaCons(Aggregating, SimulatedOptimizer):
         replicas: Sequence[nn.Module],
         optimizer_class: type[Optimizer],
         alpha_momentum: float = 0.99,
-        unsort: Unsort = "published",
+        unsort: Unsort = "inverse",
         exchange: Passes | None = None,
         *,
         bucket_bytes: float | None = None,

@@ -35,7 +35,7 @@ Parts = Sequence[Tensor]
 Chunks = Sequence[Parts]
 
 # Copying a part that is smaller than this into a shared message is quicker than sending it alone.
-_ALONE_BYTES = 512 * 1024
+_ALONE_BYTES = 250_000
 _SWAP_BYTES = 4 * 2**20  # the largest vector that two ranks swap whole, in an all-reduce
 _ENDED = object()
 

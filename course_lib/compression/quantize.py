@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from course_lib.collectives import RealGroup, SimulatedGroup, background, pad, simulated
+from course_lib.collectives import RealGroup, SimulatedGroup, background, simulated
 from course_lib.collectives.background import Operation
 from course_lib.collectives.chunks import add_in_rank_order
 from course_lib.collectives.flat import copy_into, flatten, unflatten
@@ -74,16 +74,20 @@ class _Chunks:
 
     def __init__(self, compress: Quantize, x: Sequence[Tensor], rank: int, N: int) -> None:
         self.compress, self.x, self.rank = compress, x, rank
-        self.rows = pad(flatten(x), N).view(N, -1)
+        padding = x[0].new_zeros(-sum(own.numel() for own in x) % N)
+        self.rows = flatten([*x, padding]).view(N, -1)
 
     def encode(self) -> list[Tensor]:
         """The bytes for each owner. This rank's own chunk does not travel, and so stays exact."""
-        messages = [self.compress.encode(row) for row in self.rows]
-        for owner, (row, message) in enumerate(zip(self.rows, messages, strict=True)):
+        packed = {}
+        for owner in [r for r in range(len(self.rows)) if r != self.rank] or [self.rank]:
+            self._like = message = self.compress.encode(row := self.rows[owner])
+            packed[owner] = pack(message)
             if owner != self.rank:
                 row -= self.compress.decode(message, row.shape)
-        self._like = messages[0]
-        return [pack(message) for message in messages]
+        return [
+            packed.get(r, packed[owner]) for r in range(len(self.rows))
+        ]  # any bytes for its own
 
     def average(self, arrived: Tensor) -> Tensor:
         """From every rank's bytes for this rank's chunk, the bytes of their mean."""

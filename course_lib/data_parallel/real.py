@@ -18,8 +18,8 @@ class DataParallelOptimizer(RealOptimizer):
     Args:
         bucket_bytes: gradients are sent once this many are ready. 0 sends each tensor alone, and
             None means 25 MiB.
-        compress: a `Compressor`, such as `PowerSGD()`. Nothing is then sent during backward, and
-            `.grad` is this rank's own until `clip_grad_norm_()` or `step()`.
+        compress: a `Compressor`, such as `PowerSGD()`. `.grad` is then the decoded mean, and a
+            bucket is by default a quarter of the gradient, from 1 MiB to 25 MiB.
         keywords: `params`, `collectives`, `broadcast_buffers` and `process_group`, as for every
             optimizer here. The rest go to `optimizer_class`.
     """

@@ -40,8 +40,8 @@ class EveryHSteps(Exchange):
         self.compress, self.ranks_per_node = settings.compress, settings.ranks_per_node
         self.alone = inner or Exchange()  # how a worker steps by itself
         if inner is not None:  # the gradients are its business
-            self.sharded = True
-            self.in_backward, self.takes_gradients = inner.in_backward, inner.takes_gradients
+            self.sharded = self.in_backward = self.takes_gradients = True
+            self.keeps_whole_gradient = inner.keeps_whole_gradient
 
     def shared_settings(self) -> dict[str, Any]:
         return vars(self.settings) | self.alone.shared_settings()

@@ -17,6 +17,7 @@ class Message:
 
     A vector is a view of its tensor where it can be, so that the mean lands in place. Buffers are
     scaled down on the way, because a mask may hold its dtype's lowest number, whose sum overflows.
+    If the ranks' `checksum`s differ, as their counts of steps would make them, all are `troubled`.
     """
 
     def __init__(
@@ -25,7 +26,7 @@ class Message:
         buffers: Sequence[Tensor],
         present: Sequence[bool],
         troubled: bool,
-        steps_done: int,
+        checksum: int,
         world_size: int,
         device: torch.device,
     ) -> None:
@@ -35,7 +36,7 @@ class Message:
         self.scaled = [
             b.detach().to(device, dtype).flatten() / headroom(world_size) for b in buffers
         ]
-        step = steps_done % _CYCLE
+        step = checksum % _CYCLE
         self.counts = torch.tensor([troubled, step, step**2, *present], dtype=dtype, device=device)
 
     @property

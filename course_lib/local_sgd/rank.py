@@ -93,7 +93,9 @@ class LocalSGDRank(SyncingRank):
     def outer_gradients(self) -> tuple[list[Tensor], list[Kept]]:
         """global − local for each travelling piece, and what the compressor has kept for it."""
         g = [self.weights.of_piece[piece].to(own) - own for piece, own in self.sent.items()]
-        return g, [self.kept.get(piece, {}) for piece in self.sent]
+        return g, [
+            self.kept.get(piece, {}) if self._is_trained(piece) else {} for piece in self.sent
+        ]
 
     def merge(
         self, fragment: int, keep_local: float, vectors: Mapping[Piece, Tensor] | None
@@ -101,14 +103,16 @@ class LocalSGDRank(SyncingRank):
         """Step the global weights with what has arrived, and move the worker's own towards them."""
         weights, (means, kept) = self.weights, self.result or ([], [])
         mean = dict(zip(self.sent, means, strict=True))
+        # A frozen weight is only averaged, since momentum or a residual would go on moving it.
+        trained = dict.fromkeys(filter(self._is_trained, mean))
         if self.settings.compress is not None:
-            self.kept |= dict(zip(self.sent, kept, strict=True))
-            weights.step(mean)
+            self.kept |= {p: own for p, own in zip(self.sent, kept, strict=True) if p in trained}
+            weights.step({piece: mean.pop(piece) for piece in trained})
+            mean = {p: (own := weights.of_piece[p]) - mean[p].to(own) for p in mean}
         elif weights.outer:  # the weights themselves travelled
-            weights.step({p: (own := weights.of_piece[p]) - mean[p].to(own) for p in mean})
-        else:
-            for piece in mean:
-                weights.of_piece[piece].copy_(mean[piece])
+            weights.step({p: (own := weights.of_piece[p]) - mean.pop(p).to(own) for p in trained})
+        for piece in mean:
+            weights.of_piece[piece].copy_(mean[piece])
 
         self.merged.update(self.leaving or ())
         with weights.local(vectors) as local:
@@ -123,6 +127,9 @@ class LocalSGDRank(SyncingRank):
         if self.clock.sync_steps[-1:] != [self.clock.steps_done]:
             self.clock.sync_steps.append(self.clock.steps_done)
         self.land()
+
+    def _is_trained(self, piece: Piece) -> bool:
+        return self.replica.params[piece.parameter].requires_grad
 
     def wait(self) -> None:
         transfer, self.transfer = self.transfer, None

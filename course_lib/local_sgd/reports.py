@@ -13,6 +13,7 @@ class Report(NamedTuple):
     steps_done: int
     trouble: str | None
     new: list[str]  # the parameters that it has begun to train since the last sync
+    frozen: list[str]  # those that it has stopped training
     shares: list[list[int]]  # in a node, how many elements of each bucket each rank owns
     edit: str | None  # a checksum of any weights that the caller has made the global ones
 
@@ -30,10 +31,12 @@ def find_problem(reports: Sequence[Report]) -> RuntimeError | None:
         )
     for report in reports:
         for theirs in reports:
-            if only_here := [name for name in report.new if name not in theirs.new]:
+            changes = [f"{name} was unfrozen" for name in report.new if name not in theirs.new]
+            changes += [f"{name} was frozen" for name in report.frozen if name not in theirs.frozen]
+            if changes:
                 return RuntimeError(
-                    f"{only_here[0]} was unfrozen on rank {report.rank}, but not on rank "
-                    f"{theirs.rank}. {HALF_FROZEN}"
+                    f"{changes[0]} on rank {report.rank}, but not on rank {theirs.rank}. "
+                    f"{HALF_FROZEN}"
                 )
     for report in (report for report in reports if report.edit != reports[0].edit):
         return RuntimeError(

@@ -55,11 +55,19 @@ class SyncingRank:
         """Parameters that this rank has begun to train. It cannot tell yet if the others have."""
         return sorted(set(self.replica.trainable) - set(self.agreed))
 
+    @property
+    def frozen(self) -> list[int]:
+        """Those that have stopped training. It matters only if they have global weights."""
+        if self.settings.outer is None and self.settings.compress is None:
+            return []
+        return [index for index in self.agreed if not self.replica.params[index].requires_grad]
+
     def begin_step(self, schedule: Schedule) -> None:
         clock, params = self.clock, self.replica.params
         if not clock.steps_in_round:
             clock.h = length_of_round(schedule, clock.steps_done, self.lr)
-            self.replica.check_unused({i for i in self.replica.trainable if params[i].grad is None})
+            unused = {i for i in self.replica.trainable if params[i].grad is None}
+            self.replica.check_not_replaced(unused)
         clock.steps_done += 1
         clock.steps_in_round += 1
 
@@ -89,7 +97,7 @@ class SyncingRank:
             buffers=[b for b in replica.model.buffers() if with_buffers and b.is_floating_point()],
             present=[tensor is not None for tensor in own],
             troubled=bool(self.trouble or self.new or self.edit),
-            steps_done=self.clock.steps_done,
+            checksum=self.clock.steps_done + sum(index + 1 for index in self.frozen),
             world_size=replica.workers,
             device=replica.device,
         )
@@ -123,7 +131,10 @@ class SyncingRank:
         new = [replica.names[index] for index in self.new]
         shares = [bucket.sizes for bucket in replica.buckets if replica.layout.sharded]
         edit, self.edit = self.edit, None
-        return Report(replica.overall_rank, self.clock.steps_done, trouble, new, shares, edit)
+        frozen = [replica.names[index] for index in self.frozen]
+        return Report(
+            replica.overall_rank, self.clock.steps_done, trouble, new, frozen, shares, edit
+        )
 
     def _slots_of(self, indices: Sequence[int]) -> list[Slot]:
         wanted = set(indices)

@@ -1,6 +1,7 @@
 """Distributed Muon: each hidden matrix has an owner, which orthogonalizes its momentum."""
 
-from course_lib.muon.matrices import assign_matrices, hidden_matrices, iteration_cost
+from course_lib.muon.choice import hidden_matrices
+from course_lib.muon.matrices import assign_matrices, iteration_cost
 from course_lib.muon.plain import (
     muon_adamw_step,
     muon_step,

@@ -1,38 +1,37 @@
 """Muon's layout: a hidden matrix has one owner, and everything else is cut evenly, as by ZeRO."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from course_lib.muon.matrices import assign_matrices, hidden_matrices, iteration_cost
+from course_lib.muon.choice import possible_matrices
+from course_lib.muon.matrices import assign_matrices, iteration_cost
 from course_lib.optimizers import Bucket, Layout, fill_buckets
 from course_lib.optimizers.layouts.parameters import Parameters
 from course_lib.optimizers.layouts.pieces import Slice
-from course_lib.optimizers.layouts.sharded import default_bucket_bytes, even_chunks
+from course_lib.optimizers.layouts.sharded import (
+    LEAST_BYTES_TO_OVERLAP,
+    default_bucket_bytes,
+    even_chunks,
+)
 
 
 class Matrix(Slice):
-    """The whole of a parameter that takes Muon. Any other slice takes AdamW."""
+    """The whole of a parameter that may take Muon. Any other slice takes AdamW."""
 
 
 @dataclass(frozen=True)
 class Matrices(Layout):
-    """All the parameters of one dtype travel together, unless they are `bucketed` as ZeRO's are.
-
-    Who owns what does not depend on the buckets, so they change no bit of the result.
-    """
-
-    bucketed: bool = False
+    """Who owns what does not depend on the buckets, so they change no bit."""
 
     def buckets_for(self, replica: Parameters, indices: Sequence[int]) -> list[Bucket]:
         params, N = replica.params, replica.world_size
-        hidden = set(hidden_matrices(replica.model))
+        hidden = possible_matrices(replica.model)
 
-        def takes_muon(index: int) -> bool:
+        def may_take_muon(index: int) -> bool:
             asked = replica.groups[replica.group_of[index]]["muon"]
             return params[index] in hidden if asked is None else asked
 
-        chosen = [i for i in sorted(indices) if takes_muon(i) and params[i].numel()]
+        chosen = [i for i in sorted(indices) if may_take_muon(i) and params[i].numel()]
         loads = [
             sum(iteration_cost(piece.shape) for piece in own) for own in matrices_by_rank(replica)
         ]
@@ -46,7 +45,7 @@ class Matrices(Layout):
                 pieces[piece.parameter].append((owner, piece))
 
         model_bytes = sum(params[index].nbytes for index in replica.trainable)
-        limit, buckets = default_bucket_bytes(model_bytes) if self.bucketed else math.inf, []
+        limit, buckets = default_bucket_bytes(model_bytes, LEAST_BYTES_TO_OVERLAP), []
         for own in fill_buckets(params, limit, indices):
             chunks: list[list[Slice]] = [[] for _ in range(N)]
             for owner, piece in (pair for index in own for pair in pieces[index]):

@@ -10,6 +10,6 @@ from course_lib.optimizers.engine.parts import Parts
 
 
 def parts_for(overlap: bool, **keywords: Any) -> Parts:
-    defaults = Settings.take_from(keywords) | {"muon": None}
-    exchange, layout = ToOwners(stage=1, overlap=overlap), Matrices(bucketed=overlap)
+    defaults = Settings.take_from(keywords) | {"muon": None, "stacks": True}
+    exchange, layout = ToOwners(overlap=overlap, uneven=True), Matrices()
     return Parts(MuonRule, exchange, layout, keywords | {"defaults": defaults})

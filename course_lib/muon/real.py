@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from course_lib.muon.common import ShowsUpdates
 from course_lib.muon.parts import parts_for
-from course_lib.muon.rule import updates
 from course_lib.muon.update import Scale
 from course_lib.optimizers import RealOptimizer
 
 
-class Muon(RealOptimizer):
+class Muon(ShowsUpdates, RealOptimizer):
     """Muon for a model's hidden matrices, and AdamW for its vectors, embeddings and output layer.
 
     Each hidden matrix has one owner, and the rest is sharded evenly. `updates()` says which
@@ -25,11 +25,11 @@ class Muon(RealOptimizer):
         scale: "adamw" gives a matrix's step about the size of AdamW's, so that one `lr` suits
             both. "original" is Jordan et al.'s, which needs a larger `lr` for the matrices.
         betas, eps: for AdamW.
-        overlap: reduce during backward, and gather the new weights during the next forward pass.
+        overlap: gather the new weights during the next forward pass.
         keywords: `params`, `collectives`, `broadcast_buffers`, `master_weights` and
             `process_group`, as for every optimizer here.
 
-    `.grad` stays this rank's own. Clip with `clip_grad_norm_`.
+    After backward, `.grad` is the mean, but holds only this rank's pieces, as under `Zero`.
     """
 
     parts = staticmethod(parts_for)
@@ -64,8 +64,3 @@ class Muon(RealOptimizer):
             **keywords,
         )
         super().__init__(model, rule, exchange, layout, **keywords)
-
-    def updates(self) -> dict[str, str]:
-        """For each trainable parameter, by name, "Muon" or "AdamW". It sends nothing."""
-        first = self._replicas[0]
-        return {first.names[index]: update for index, update in updates(first).items()}

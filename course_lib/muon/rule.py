@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from course_lib.muon import batched
-from course_lib.muon.layout import Matrix, matrices_by_rank
+from course_lib.muon.choice import hidden_matrices, stacks_of_matrices
+from course_lib.muon.layout import matrices_by_rank
 from course_lib.muon.update import Settings
 from course_lib.optimizers import Piece, Rule, fill_buckets
 from course_lib.optimizers.guards.model import refuse_complex
@@ -22,12 +23,6 @@ from course_lib.optimizers.rules.rule import Entries
 from course_lib.optimizers.saved import snapshot
 
 _TENSORS = {"Muon": ("momentum_buffer",), "AdamW": ("exp_avg", "exp_avg_sq")}
-
-
-def updates(replica: Owner) -> dict[int, str]:
-    """For each trainable parameter, by index, "Muon" or "AdamW"."""
-    matrices = {piece.parameter for own in matrices_by_rank(replica) for piece in own}
-    return {index: "Muon" if index in matrices else "AdamW" for index in replica.trainable}
 
 
 class MuonRule(Rule):
@@ -44,6 +39,8 @@ class MuonRule(Rule):
         super().__init__(replica)
         self.defaults, self.ns_dtype, self.settings = defaults, ns_dtype, {"ns_dtype": ns_dtype}
         self._asked: list[bool | None] = []  # each group's "muon", by which it was assigned
+        self.updates: dict[int, str] = {}  # for each trainable parameter, "Muon" or "AdamW"
+        self._stacks: set[Tensor] = set()
 
     def check_group(self, group: dict[str, Any]) -> None:
         super().check_group(group)
@@ -64,12 +61,15 @@ class MuonRule(Rule):
     def start(self) -> None:
         super().start()
         self._asked = [group["muon"] for group in self.replica.groups]
+        self.updates = self._choose({}, self._asked)
 
     def add_group(self, group: dict[str, Any]) -> None:
         self._asked.append(group["muon"])
 
     def add_pieces(self, pieces: Sequence[Piece], saved: Entries) -> None:
-        self._check(saved)
+        updates = self._choose(saved, self._asked) | self.updates
+        self._check(saved, updates)
+        self.updates = updates
         self.state.update(self._cut(saved, pieces))
 
     def step(self, weights: Mapping[Piece, Tensor], /) -> None:
@@ -80,23 +80,30 @@ class MuonRule(Rule):
                 "Set it in params= when you build the optimizer."
             )
         settings = list(map(Settings.of, replica.groups))
-        alike: dict[Any, list[tuple[Tensor, Tensor, Tensor]]] = {}
+        alike: dict[Any, list[tuple[Tensor, ...]]] = {}
         for piece in sorted(weights, key=lambda piece: piece.parameter):
             if (gradient := replica.gradient_of(piece)) is None:
                 continue
             W, G = (t.view(piece.shape) for t in (weights[piece], gradient.to(self._dtype(piece))))
             state, number = self._state_of(piece, G), replica.group_of[piece.parameter]
-            if isinstance(piece, Matrix):
-                W, G, B = (t.view(len(t), -1) for t in (W, G, state["momentum_buffer"]))
-                alike.setdefault((number, W.shape, G.dtype, G.device), []).append((W, G, B))
+            if self.updates[piece.parameter] == "Muon":
+                is_stack = (
+                    replica.groups[number]["stacks"]
+                    and replica.params[piece.parameter] in self._stacks
+                )
+                shape = W.shape if is_stack else (1, len(W), W.numel() // len(W))
+                matrices = zip(
+                    *(t.view(shape) for t in (W, G, state["momentum_buffer"])), strict=True
+                )
+                alike.setdefault((number, tuple(shape[1:]), G.dtype, G.device), []).extend(matrices)
             else:
                 batched.adamw(W, G, state, settings[number])
 
-        for (number, _, dtype, device), matrices in alike.items():
+        for (number, _, dtype, device), same in alike.items():
             ns_dtype = self.ns_dtype or (torch.bfloat16 if device.type == "cuda" else dtype)
             # The iteration holds a few copies of its batch, so a large batch is cut up.
-            for batch in fill_buckets([G for _, G, _ in matrices], LARGE_BYTES):
-                Ws, Gs, Bs = zip(*(matrices[i] for i in batch), strict=True)
+            for batch in fill_buckets([G for _, G, _ in same], LARGE_BYTES):
+                Ws, Gs, Bs = zip(*(same[i] for i in batch), strict=True)
                 batched.update_matrices(Ws, Gs, Bs, settings[number], ns_dtype)
 
     def own_parts(self) -> Entries:
@@ -113,15 +120,39 @@ class MuonRule(Rule):
     def prepare_load(self, saved: Mapping[str, Any]) -> Callable[[], None]:
         for theirs in saved["param_groups"]:
             Settings.of(theirs)
-        self._check(saved["state"])
+        updates = self._choose(saved["state"], [group["muon"] for group in saved["param_groups"]])
+        self._check(saved["state"], updates)
         state = self._cut(saved["state"], self.replica.owned)
 
         def complete() -> None:
-            self.state = state
+            self.state, self.updates = state, updates
             for ours, theirs in zip(self.replica.groups, saved["param_groups"], strict=True):
-                ours.update(snapshot(hyperparameters(theirs)), muon=ours["muon"])
+                # A checkpoint with no "stacks" saw every tensor as one matrix.
+                ours.update(
+                    {"stacks": False} | snapshot(hyperparameters(theirs)), muon=ours["muon"]
+                )
 
         return complete
+
+    def _choose(self, entries: Entries, asked_then: Sequence[bool | None]) -> dict[int, str]:
+        """As its group asks, or as a checkpoint's `entries` chose unasked, or by the model."""
+        replica, updates = self.replica, {}
+        hidden, self._stacks = (
+            set(hidden_matrices(replica.model)),
+            stacks_of_matrices(replica.model),
+        )
+        whole = {piece.parameter for own in matrices_by_rank(replica) for piece in own}
+        for index in replica.trainable:
+            number = replica.group_of[index]
+            if (muon := replica.groups[number]["muon"]) is None:
+                is_saved = asked_then[number] is None and entries.get(index)
+                muon = (
+                    "momentum_buffer" in entries[index]
+                    if is_saved
+                    else replica.params[index] in hidden
+                )
+            updates[index] = "Muon" if muon and index in whole else "AdamW"
+        return updates
 
     def _dtype(self, piece: Piece) -> torch.dtype:
         return torch.promote_types(self.replica.params[piece.parameter].dtype, torch.float32)
@@ -129,14 +160,14 @@ class MuonRule(Rule):
     def _state_of(self, piece: Piece, G: Tensor) -> dict[str, Any]:
         state = self.state.setdefault(self.replica.params[piece.parameter], {})
         if not state:
-            update = "Muon" if isinstance(piece, Matrix) else "AdamW"
+            update = self.updates[piece.parameter]
             state |= {"step": 0} if update == "AdamW" else {}
             state |= {name: torch.zeros_like(G) for name in _TENSORS[update]}
         return state
 
-    def _check(self, entries: Entries) -> None:
+    def _check(self, entries: Entries, updates: Mapping[int, str]) -> None:
         """Every rank checks every parameter, so that all of them raise or none does."""
-        for index, update in updates(self.replica).items():
+        for index, update in updates.items():
             p, entry = self.replica.params[index], entries.get(index)
             if not (entry and p.numel()):
                 continue

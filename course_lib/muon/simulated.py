@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from course_lib.muon.common import ShowsUpdates
 from course_lib.muon.parts import parts_for
-from course_lib.muon.rule import updates
 from course_lib.muon.update import Scale
 from course_lib.optimizers import SimulatedOptimizer
 
 
-class SimulatedMuon(SimulatedOptimizer):
+class SimulatedMuon(ShowsUpdates, SimulatedOptimizer):
     """`Muon` over `replicas`, a list with a model for each rank."""
 
     parts = staticmethod(parts_for)
@@ -47,8 +47,3 @@ class SimulatedMuon(SimulatedOptimizer):
             **keywords,
         )
         super().__init__(replicas, rule, exchange, layout, **keywords)
-
-    def updates(self) -> dict[str, str]:
-        """For each trainable parameter, by name, "Muon" or "AdamW"."""
-        first = self._replicas[0]
-        return {first.names[index]: update for index, update in updates(first).items()}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from course_lib.optimizers import Bucket, Layout, Piece, fill_buckets
 from course_lib.optimizers.layouts.parameters import Parameters
-from course_lib.optimizers.layouts.sharded import default_bucket_bytes
+from course_lib.optimizers.layouts.sharded import LEAST_BYTES_TO_OVERLAP, default_bucket_bytes
 from course_lib.optimizers.saved import Part, Stored, read_range
 from course_lib.shampoo.blocks import Assign, Block, assign_blocks, tile
 
@@ -86,14 +86,10 @@ class Stack(Piece):
 
 @dataclass(frozen=True)
 class Blocks(Layout):
-    """Each parameter is tiled by its group's "block_size" and "fold".
-
-    All the parameters of one dtype travel together, unless they are `bucketed` as ZeRO's are.
-    """
+    """Each parameter is tiled by its group's "block_size" and "fold"."""
 
     copies = True
     assign: Assign = "balanced"
-    bucketed: bool = False
 
     def buckets_for(self, replica: Parameters, indices: Sequence[int]) -> list[Bucket]:
         params, ranks, blocks = replica.params, replica.emptiest_ranks(), {}
@@ -103,7 +99,7 @@ class Blocks(Layout):
         assigned = assign_blocks(list(blocks.values()), replica.world_size, self.assign)
         places = dict(zip(blocks, assigned, strict=True))
         model_bytes = sum(params[index].nbytes for index in replica.trainable)
-        limit, buckets = default_bucket_bytes(model_bytes) if self.bucketed else torch.inf, []
+        limit, buckets = default_bucket_bytes(model_bytes, LEAST_BYTES_TO_OVERLAP), []
         for own in fill_buckets(params, limit, indices):
             chunks: list[list[Stack]] = [[] for _ in ranks]
             for i in own:

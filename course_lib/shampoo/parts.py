@@ -13,5 +13,5 @@ from course_lib.shampoo.update import Settings
 
 def parts_for(assign: Assign, overlap: bool, **keywords: Any) -> Parts:
     defaults = Settings.take_from(keywords, *LAYOUT)
-    exchange, layout = ToOwners(stage=1, overlap=overlap), Blocks(assign, bucketed=overlap)
+    exchange, layout = ToOwners(overlap=overlap, uneven=True), Blocks(assign)
     return Parts(ShampooRule, exchange, layout, keywords | {"defaults": defaults})

@@ -26,11 +26,11 @@ class Shampoo(RealOptimizer):
         fold: which axes of a tensor with more than two are merged, "leading" or "trailing".
         assign: "balanced" assigns blocks by their state's size; "tensor", whole tensors in turn.
         state_dtype: by default float32, or float64 for float64 parameters.
-        overlap: reduce during backward, and gather the new weights during the next forward pass.
+        overlap: gather the new weights during the next forward pass.
         keywords: `params`, `collectives`, `broadcast_buffers` and `process_group`, as for every
             optimizer here.
 
-    `.grad` stays this rank's own. Clip with `clip_grad_norm_`.
+    After backward, `.grad` is the mean, but holds only this rank's pieces, as under `Zero`.
     """
 
     parts = staticmethod(parts_for)

@@ -12,5 +12,5 @@ from course_lib.soap.update import Settings
 
 def parts_for(overlap: bool, **keywords: Any) -> Parts:
     defaults = Settings.take_from(keywords, *LAYOUT)
-    exchange, layout = ToOwners(stage=1, overlap=overlap), Blocks(bucketed=overlap)
+    exchange, layout = ToOwners(overlap=overlap, uneven=True), Blocks()
     return Parts(SoapRule, exchange, layout, keywords | {"defaults": defaults})

@@ -20,11 +20,11 @@ class Soap(RealOptimizer):
         block_size: the most rows or columns in a block.
         precondition_frequency: steps between refreshes of the bases.
         fold: which axes of a tensor with more than two are merged, "leading" or "trailing".
-        overlap: reduce during backward, and gather the new weights during the next forward pass.
+        overlap: gather the new weights during the next forward pass.
         keywords: `params`, `collectives`, `broadcast_buffers`, `master_weights` and
             `process_group`, as for every optimizer here.
 
-    `.grad` stays this rank's own. Clip with `clip_grad_norm_`.
+    After backward, `.grad` is the mean, but holds only this rank's pieces, as under `Zero`.
     """
 
     parts = staticmethod(parts_for)

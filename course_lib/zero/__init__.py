@@ -2,6 +2,7 @@
 
 from course_lib.collectives.flat import flatten, shard_of, unflatten
 from course_lib.optimizers.layouts.sharded import assign_tensors
+from course_lib.optimizers.stage3.initial_values import reset_parameters
 from course_lib.zero.formulas import memory_per_rank
 from course_lib.zero.plain import (
     own_shards,
@@ -27,6 +28,7 @@ __all__ = [
     "mlp",
     "mlp_gradient",
     "own_shards",
+    "reset_parameters",
     "shard_of",
     "sharded_step",
     "simulated_sharded_step",

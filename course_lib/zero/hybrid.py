@@ -28,7 +28,7 @@ class HybridSharded(ToOwners):
     ) -> Operation[None]:
         def both_levels(gradients: Gradients) -> Operation[None]:
             # 1. Within the node, sum the bucket, a chunk on each owner.
-            dtype = replica.params[bucket.indices[0]].dtype
+            dtype = replica.gradient_dtype(bucket.indices[0])
             g, add_in = bucket.cut(replica.as_terms(gradients)), replica.sum_dtype(dtype)
             total = yield from background.reduce_scatter(g, group.within, add_in=add_in)
             del g, gradients
@@ -53,7 +53,7 @@ class HybridSharded(ToOwners):
         gradients: Sequence[Gradients],
     ) -> None:
         # 1. Within the node, sum the bucket, a chunk on each owner.
-        ranks, dtype = range(len(replicas)), replicas[0].params[bucket[0].indices[0]].dtype
+        ranks, dtype = range(len(replicas)), replicas[0].gradient_dtype(bucket[0].indices[0])
         cut = [bucket[r].cut(replicas[r].as_terms(gradients[r])) for r in ranks]
         g, add_in = [torch.cat(list(chain(*own))) for own in cut], replicas[0].sum_dtype(dtype)
         total = []

@@ -8,7 +8,7 @@ from torch import nn
 
 from course_lib.optimizers import ByUnit, Sharded, ToOwners
 from course_lib.optimizers.engine.parts import Parts
-from course_lib.optimizers.layouts.sharded import Partition
+from course_lib.optimizers.layouts.sharded import LEAST_BYTES, LEAST_BYTES_TO_OVERLAP, Partition
 from course_lib.zero.hybrid import HybridSharded
 
 
@@ -33,7 +33,9 @@ def parts_for(
         for name, value in {"units": units, "initialize": initialize, "device": device}.items():
             if value is not None:
                 raise ValueError(f"{name}= is for stage=3, and this is stage={stage!r}.")
-        return Parts(optimizer_class, exchange, Sharded(partition, bucket_bytes), keywords)
+        least = LEAST_BYTES_TO_OVERLAP if overlap else LEAST_BYTES
+        whole = Sharded(partition, bucket_bytes, least_bytes=least)
+        return Parts(optimizer_class, exchange, whole, keywords)
     if isinstance(units, Iterable) and not isinstance(units, str):
         # A simulation gives a list of modules for each rank.
         units = [list(own) if isinstance(own, tuple) else own for own in units]

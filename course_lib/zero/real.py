@@ -16,27 +16,28 @@ class Zero(RealOptimizer):
     """Trains like `optimizer_class` on all ranks' batches, with 1/N of its state on each rank.
 
     Args:
-        stage: 1 keeps this rank's own whole gradient in `.grad`, and reduces it in `step()`.
-            2 reduces it during backward, and keeps only a shard: `.grad` is None. 3 also keeps
-            only a slice of the weights, and gathers each unit while it runs.
+        stage: at each, the gradient is reduced during backward. 1 keeps its memory, and 2 frees
+            all but this rank's shard. 3 also keeps only a slice of the weights, and gathers each
+            unit while it runs.
         partition: "flat" cuts every bucket evenly, through tensors, and needs an optimizer that
             works element by element. "tensor" assigns whole tensors.
         bucket_bytes: gradients are sent once this many are ready. 0 sends each tensor alone. None
-            means a sixteenth of the gradient, from 64 KiB to 25 MiB, or at stage 3 a unit.
-        overlap: reduce during backward at either stage, and gather the new weights during the next
-            forward pass. Reading them through the model waits for them; see `gathered()`.
+            means a sixteenth of the gradient, from 2 MiB (with `overlap`, 1 MiB) to 25 MiB, or at
+            stage 3 a unit.
+        overlap: gather the new weights during the next forward pass. Reading one waits for it.
         units: for stage 3, the modules whose weights are gathered as one. By default they are the
             model's repeated blocks. The rest of the model is one more unit.
         prefetch: for stage 3, how many units are gathered ahead of the one that is running.
-        initialize, device: for stage 3 and a model on the meta device. `initialize(module)` gives
-            a module's own tensors their values, by default with its `reset_parameters()`. They are
+        initialize, device: for stage 3 and a model on the meta device. `initialize(module)` does
+            what that module's constructor did to the weights, after its children's turns. They are
             made on `device`: by default the current GPU under NCCL, and otherwise the CPU.
         ranks_per_node: shard within each so many consecutive ranks, and replicate across those
             nodes. The steps are the same, and only 1/n of the gradient leaves each rank's node.
         keywords: `params`, `collectives`, `broadcast_buffers`, `master_weights` and
             `process_group`, as for every optimizer here. The rest go to `optimizer_class`.
 
-    No `.grad` ever holds the mean, so clip with this optimizer's own `clip_grad_norm_`.
+    After backward, `.grad` is the mean, but holds only this rank's pieces. It can be clipped,
+    edited in place and discarded as usual. To read it, use `full_gradient`.
     """
 
     parts = staticmethod(parts_for)

@@ -43,7 +43,9 @@ def aggregates(ranks, grads, **settings):
 def test_both_twins_meet_the_published_program(ranks, exchange):
     data = reference("adacons")
     expected = [[double(g) for g in step] for step in data["expected_aggregate"]]
-    results = aggregates(ranks, data["grads"], exchange=exchange, **data["settings"])
+    results = aggregates(
+        ranks, data["grads"], exchange=exchange, **data["settings"] | {"unsort": "published"}
+    )
     compare([expected] * 8, results, rtol=0, atol=1e-8).check()
 
 
@@ -69,7 +71,37 @@ def test_inverse_follows_a_permutation_of_the_ranks(seed, exchange):
 @pytest.mark.parametrize(("n", "agreeing"), [(2, 2), (3, 4), (4, 10)])
 def test_how_often_the_unsorts_agree(n, agreeing):
     raws = map(double, itertools.permutations(range(1, n + 1)))
-    assert sum(torch.equal(compute_alphas(raw).handed_back, raw) for raw in raws) == agreeing
+    assert (
+        sum(torch.equal(compute_alphas(raw, unsort="published").handed_back, raw) for raw in raws)
+        == agreeing
+    )
+
+
+def test_by_default_each_rank_gets_the_value_of_its_own_place():
+    replicas, g = (
+        [nn.Linear(2, 1, bias=False) for _ in range(3)],
+        torch.tensor([[1.0, 0], [3, 1], [0, 1]]),
+    )
+    optimizer = SimulatedAdaCons(replicas, SGD)
+    optimizer.backward([model(own).sum() for model, own in zip(replicas, g, strict=True)])
+    optimizer.aggregate()
+    assert torch.equal(optimizer.stages.handed_back, optimizer.stages.raw)
+    assert not torch.equal(
+        compute_alphas(optimizer.stages.raw, unsort="published").handed_back, optimizer.stages.raw
+    )
+
+
+def test_gradients_that_are_scaled_after_ddps_hook_has_summed_them(ranks):
+    def job(wrap):
+        model = wrap(build())
+        optimizer = AdaCons(model, SGD, exchange="two_pass")
+        loss(model, 0, dist.get_rank(), 0).backward()
+        for p in model.parameters() if dist.get_rank() == 1 else ():
+            p.grad.data *= 9
+        optimizer.aggregate()
+        return optimizer.alphas
+
+    compare(ranks(3).run(job, lambda m: m), ranks(3).run(job, DistributedDataParallel)).check()
 
 
 def test_conflict_makes_the_aggregate_large():

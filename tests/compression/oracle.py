@@ -20,6 +20,17 @@ def compressed_means(compress, g, kept):
     return list(means), list(kept)
 
 
+def mixed(compress, kept, factor, other=None):
+    """What is kept for one tensor, with its residuals times `factor`, plus those of `other`."""
+    name = type(compress).__name__
+    if name == "Quantize":
+        return [own * factor + more for own, more in zip(kept, other or (0, 0), strict=True)]
+    (own,), (more,) = kept, other or [None]
+    if name == "TopK":
+        return [own * factor + (0 if more is None else more)]
+    return [own and (own[0] * factor + (more[0] if more else 0), own[1])]
+
+
 def top_k(g, compress, e):
     x = torch.stack(g).flatten().view(len(g), -1) + (0 if e is None else e)
     places = x.abs().topk(math.ceil(compress.fraction * x.shape[1] - 1e-9)).indices

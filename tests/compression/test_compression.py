@@ -114,8 +114,8 @@ def test_the_plain_twins_are_identical_and_the_optimizer_takes_their_steps(ranks
 def test_the_bytes_are_a_share_of_an_all_reduces(compress, share, N):
     models = [nn.Linear(256, 128, bias=False) for _ in range(N)]
     optimizer = sgd(SimulatedDataParallelOptimizer, compress)(models)
-    optimizer.backward([model(torch.randn(3, 256)).square().sum() for model in models])
     with Trace() as trace:
+        optimizer.backward([model(torch.randn(3, 256)).square().sum() for model in models])
         optimizer.step()
     whole = 256 * 128 * 4
     assert trace.total_bytes == pytest.approx(share(N) * 2 * (N - 1) * whole, rel=0.01)
@@ -153,7 +153,8 @@ def test_a_nan_on_one_rank_reaches_all_and_leaves_no_trace(ranks, compress, bad)
         optimizer = world.build(net).optimize()
         world.train(range(2))
         if spoils:
-            world.backward(9)
+            with optimizer.no_sync():
+                world.backward(9)
             for rank, model in zip(world.ranks, world.models, strict=True):
                 model[2].weight.grad[1:3] = bad if rank == 1 else 0
             assert not any(norm.isfinite() for norm in world.each(optimizer.clip_grad_norm_(1)))

@@ -44,9 +44,9 @@ def test_buckets_start_during_backward_and_no_sync_sends_nothing(ranks, bucket_b
             sent = len(trace.events)
             optimizer.clip_grad_norm_(1.0)
             optimizer.step()
-        return seen, len(trace.events) - sent
+        return seen, Trace(trace.events[sent:]).total_bytes
 
-    assert ranks(3).run(job) == [(started, 0)] * 3
+    assert ranks(3).run(job) == [(started, 2 * 9 * 2)] * 3  # only the mask, twice
 
 
 def test_buckets_go_backwards_and_keep_to_one_dtype():

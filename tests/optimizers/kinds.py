@@ -3,7 +3,7 @@
 To add an optimizer, add a `Kind`. Those built on SGD would show a wrong factor that Adam hides.
 """
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -17,7 +17,7 @@ from course_lib.muon import Muon, SimulatedMuon
 from course_lib.shampoo import Shampoo, SimulatedShampoo
 from course_lib.soap import SimulatedSoap, Soap
 from course_lib.zero import SimulatedZero, Zero
-from tests.compression.oracle import compressed_means
+from tests.compression.oracle import compressed_means, mixed
 from tests.muon.oracle import PlainMuon
 from tests.shampoo.oracle import PlainShampoo
 from tests.soap.oracle import PlainSoap
@@ -54,6 +54,7 @@ class MeanOracle:
     gathered = no_sync
 
     def backward(self, losses):
+        self.combined = False
         for loss in losses:
             loss.backward()
 
@@ -143,7 +144,9 @@ class LocalOracle(MeanOracle):
         if self.steps % self.h:
             return
         for start, same in zip(self.start, self.trained, strict=True):
-            start.grad = start - average(same)
+            mean = average(same)
+            start.grad = start - mean if same[0].requires_grad else None
+            start.data = start.data if same[0].requires_grad else mean.clone()
             states = [own.state[p] for own, p in zip(self.optimizers, same, strict=True)]
             for name in (name for name in self.names if any(name in own for own in states)):
                 average([own.setdefault(name, torch.zeros_like(start)) for own in states])
@@ -166,23 +169,50 @@ def average(tensors, into=()):
 
 
 class CompressedOracle(MeanOracle):
-    """Each tensor is compressed alone. The residuals change only if the step is taken."""
+    """Each tensor is compressed alone, after each backward that syncs.
+
+    Only a step's first compression has the residuals, and they change only if the step is taken.
+    """
 
     def __init__(self, replicas, compress, **keywords):
         super().__init__(replicas, **keywords)
-        self.compress, self.kept, self.next = compress, {}, {}
+        self.compress, self.kept, self.next, self.syncs = compress, {}, {}, True
+
+    @contextmanager
+    def no_sync(self):
+        self.syncs = False
+        yield
+        self.syncs = True
+
+    def backward(self, losses):
+        self.next = {i: own for i, own in self.next.items() if self.params[0][i].grad is not None}
+        super().backward(losses)
+        if self.syncs:
+            self.combine_once()
 
     def combine(self):
-        self.next = {}
         for index, same in enumerate(zip(*self.params, strict=True)):
             if same[0].numel() and any(p.grad is not None for p in same):
                 g = [[torch.zeros_like(p) if p.grad is None else p.grad] for p in same]
-                (mean,), self.next[index] = compressed_means(self.compress, g, self.kept.get(index))
+                earlier = self.next.get(index)
+                kept = self.kept.get(index) if earlier is None else mixed(self.compress, earlier, 0)
+                (mean,), new = compressed_means(self.compress, g, kept)
+                self.next[index] = new if earlier is None else mixed(self.compress, new, 1, earlier)
                 for p in same:
                     p.grad = torch.empty_like(p).copy_(mean)
 
+    def clip_grad_norm_(self, max_norm, *args):
+        norms = super().clip_grad_norm_(max_norm, *args)
+        factor = min(max_norm / (norms[0].item() + 1e-6), 1)
+        self.next = {index: mixed(self.compress, own, factor) for index, own in self.next.items()}
+        return norms
+
+    def zero_grad(self):
+        super().zero_grad()
+        self.next = {}
+
     def after_step(self):
-        self.kept |= self.next
+        self.kept, self.next = self.kept | self.next, {}
         super().after_step()
 
 
@@ -281,11 +311,15 @@ class StreamingOracle(MeanOracle):
     def merge(self, fragment, keep_local):
         for index, gradients in self.travelling.items():
             mean, start = sum(gradients) / len(gradients), self.start[index]
+            is_trained = self.params[0][index].requires_grad
             if self.compress:
                 by_rank, kept = [[g] for g in gradients], self.kept.get(index)
-                (mean,), self.kept[index] = compressed_means(self.compress, by_rank, kept)
+                (mean,), new = compressed_means(
+                    self.compress, by_rank, kept if is_trained else None
+                )
+                self.kept[index] = new if is_trained else kept
             start.grad = mean.to(start.dtype)
-            self.outers[index].step() if self.outer else start.sub_(start.grad)
+            self.outers[index].step() if self.outer and is_trained else start.sub_(start.grad)
         self.merged.update(self.travelling)
         for index in (index for index in self.merged if self.fragment_of[index] == fragment):
             for own in self.params:
@@ -296,7 +330,7 @@ class StreamingOracle(MeanOracle):
 class ConsensusOracle(MeanOracle):
     """AdaCons's formula, on whole gradients in float64."""
 
-    def __init__(self, replicas, alpha_momentum=0.99, unsort="published", exchange="", **keywords):
+    def __init__(self, replicas, alpha_momentum=0.99, unsort="inverse", exchange="", **keywords):
         super().__init__(replicas, **keywords)
         self.beta, self.unsort, self.M = alpha_momentum, unsort, None
 
@@ -356,6 +390,7 @@ MUON = {"lr": 0.02, "momentum": 0.8}
 # A larger block could start with a null space of two dimensions, whose basis is arbitrary.
 SOAP = {"lr": 0.01, "block_size": 2, "precondition_frequency": 2, "eps": 1e-3}
 NESTEROV = partial(torch.optim.SGD, lr=0.7, momentum=0.9, nesterov=True)
+PUBLISHED = {"unsort": "published"}  # as the released checkpoints were trained
 ADACONS = AdaCons, SimulatedAdaCons
 LOCAL = LocalSGD, SimulatedLocalSGD
 DATA_PARALLEL = DataParallelOptimizer, SimulatedDataParallelOptimizer
@@ -425,13 +460,16 @@ KINDS = {
         SGD | {"ranks_per_node": 1, "bucket_bytes": 100},
         out_of_range={"ranks_per_node": 2},
     ),
-    "adacons": Kind(*ADACONS, SGD, ConsensusOracle, False, {"alpha_momentum": 1.0}),
+    "adacons": Kind(*ADACONS, SGD | PUBLISHED, ConsensusOracle, False, {"alpha_momentum": 1.0}),
     "adacons overlap": Kind(
-        *ADACONS, SGD | {"bucket_bytes": 100, "overlap": True}, ConsensusOracle, sharded=False
+        *ADACONS,
+        SGD | PUBLISHED | {"bucket_bytes": 100, "overlap": True},
+        ConsensusOracle,
+        sharded=False,
     ),
     "adacons two pass": Kind(
         *ADACONS,
-        SGD | {"exchange": "two_pass", "unsort": "inverse", "alpha_momentum": 0.5},
+        SGD | {"exchange": "two_pass", "alpha_momentum": 0.5},
         ConsensusOracle,
         sharded=False,
     ),

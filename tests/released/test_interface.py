@@ -7,10 +7,20 @@ import pytest
 from tests.released.interface import PINS, breaks, commands, describe
 
 RELEASED = json.loads(PINS.read_bytes())
+# Defaults that have changed on purpose. CHANGELOG.md gives the upgrade steps.
+CHANGED = {
+    "unsort='published'": "unsort='inverse'",
+    "keyword master_weights=False": "keyword master_weights=None",
+}
 
 
 def test_every_released_name_takes_the_arguments_that_it_took():
-    problems = {name: breaks(pin, describe(name)) for name, pin in RELEASED["names"].items()}
+    pins = {
+        name: pin and [CHANGED.get(p, p) for p in pin] for name, pin in RELEASED["names"].items()
+    }
+    for member in ("", ".unscale_", ".update"):  # these are now torch's own, which we passed on to
+        pins[f"course_lib.optimizers:GradScaler{member}"] = None
+    problems = {name: breaks(pin, describe(name)) for name, pin in pins.items()}
     assert {name: found for name, found in problems.items() if found} == {}
 
 

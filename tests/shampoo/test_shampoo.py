@@ -96,8 +96,9 @@ def test_state_and_traffic_on_the_transformer(ranks, assign):
     cost = sum(b.cost for p in workload.model().parameters() for b in tile(p.shape, 128))
     assert sum(state) == pytest.approx(4 * cost, rel=1e-3)
     trace = Trace.merge([run.trace for run in real])
-    assert trace.operations == ["reduce_scatter", "all_gather", "all_gather"] * 3
-    assert trace.total_bytes / 4 / 3 <= 1.001 * 2 * psi * 3 / 4
+    assert trace.operations == ["reduce_scatter", *["all_gather"] * 4] * 3
+    weights_and_gradients = Trace(trace.events[0::5] + trace.events[4::5])  # not masks or norms
+    assert weights_and_gradients.total_bytes / 4 / 3 == 2 * psi * 3 / 4
 
 
 @pytest.mark.parametrize("scale", [0, 1e-25, 1e-6, 1, 1e8])
@@ -107,7 +108,6 @@ def test_rank_one_gradients_give_finite_updates(scale, dtype):
     grads = [[[scale * torch.outer(w[:, 0], w[0])]] * 3] * 12
     make = partial(SimulatedShampoo, block_size=4, start_preconditioning=1, shampoo_beta=0.1)
     with warnings.catch_warnings(action="error"):
-        warnings.filterwarnings("ignore", ".*master_weights=True")
         assert replay_simulated(make, [w], grads)[0][-1][0].isfinite().all()
 
 

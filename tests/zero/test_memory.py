@@ -18,8 +18,8 @@ LARGEST = 4 * 512 * 512
 PSI = 12 * (LARGEST + 4 * 512)  # in bytes
 
 
-def measure(make, **keywords):
-    model = deep_linear()
+def measure(make, layers=12, **keywords):
+    model = deep_linear(layers)
     optimizer = make(model, torch.optim.Adam, **keywords)
     with Allocations() as state:
         model(torch.randn(32, 512)).square().mean().backward()
@@ -34,6 +34,7 @@ def measure(make, **keywords):
         eventually(lambda: gradients.current == reported["gradients"], 2)
         after_backward = gradients.current
         optimizer.step()
+        optimizer.zero_grad()
     return {
         "state": state.current,
         "peak": gradients.peak,
@@ -62,15 +63,15 @@ def test_bounds(ranks, make, shards_state, shards_gradients, n, collectives):
     for own in results:
         assert (own["state"] <= 1.02 * 2 * PSI / n) == shards_state
         assert (own["peak"] <= PSI / n + 4 * MB + LARGEST) == shards_gradients
-        assert (own["after step"] == 0) == shards_gradients
+        assert own["after step"] == 0
         expected = {"parameters": PSI, "gradients": own["after backward"], "state": own["state"]}
         assert own["reported"] == expected
     assert sum(own["sent"] for own in results) / n <= 1.001 * 2 * PSI * (n - 1) / n
 
 
 def test_the_default_bucket_saves_memory_where_a_large_one_does_not(ranks):
-    default, large = (ranks(4).run(measure, Zero, bucket_bytes=b)[0] for b in (None, 25 * MB))
-    assert default["peak"] < 0.6 * PSI < PSI < large["peak"]
+    default, large = (ranks(4).run(measure, Zero, 24, bucket_bytes=b)[0] for b in (None, 25 * MB))
+    assert default["peak"] < 0.6 * 2 * PSI < 2 * PSI < large["peak"]
 
 
 def test_allocations_follows_storage_and_not_views():

@@ -56,11 +56,6 @@ class Job:
     def is_mixed(self) -> bool:
         return self.precision != "float32"
 
-    @property
-    def keywords(self) -> dict[str, Any]:
-        """What both twins take, besides the method's own settings."""
-        return {"master_weights": True} if self.is_mixed else {}
-
     def scaler(self, device: str) -> GradScaler | None:
         """Small gradients would vanish in float16. bfloat16 has the range of float32."""
         return GradScaler(device) if self.precision == "float16" else None
@@ -81,7 +76,7 @@ class Job:
 
     def make_optimizer(self, model: nn.Module) -> Any:
         real = all_methods()[self.method].real()
-        return real(model, collectives=self.collectives, **self.keywords)
+        return real(model, collectives=self.collectives)
 
     @property
     def checkpoint(self) -> Path | None:
@@ -143,7 +138,7 @@ def _check(job: Job) -> Outcome:
     real = gather_objects(own, None, dst=0)
 
     def compare() -> Outcome:
-        twin = partial(method.simulated(), **job.keywords)
+        twin = method.simulated()
         simulated = train_simulated(workload, twin, N, steps, lr=job.lr, scaler=job.scaler("cpu"))
         return judge(job.method, algorithm, device, simulated, real, method.tolerance)
 

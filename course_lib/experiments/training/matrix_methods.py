@@ -10,6 +10,7 @@ from course_lib.experiments.training.method import Costs, Method, Scale, Style
 from course_lib.muon import Muon, SimulatedMuon, assign_matrices, iteration_cost
 from course_lib.muon import Settings as MuonSettings
 from course_lib.optimizers.layouts.buckets import LARGE_BYTES
+from course_lib.optimizers.layouts.sharded import LEAST_BYTES_TO_OVERLAP, default_bucket_bytes
 from course_lib.shampoo import Shampoo, SimulatedShampoo
 from course_lib.shampoo.blocks import total_cost
 from course_lib.soap import SimulatedSoap, Soap
@@ -21,16 +22,21 @@ SHAMPOO_TOLERANCE = 1e-6
 _BLOCKS_BUSY, _MATRICES_BUSY = 0.05, 0.4
 
 
+def _in_flight(whole: float) -> float:
+    """The bytes of the four buckets that can travel at once."""
+    return min(whole, 4 * default_bucket_bytes(int(whole), LEAST_BYTES_TO_OVERLAP))
+
+
 def _block_costs(job: Scale, elements_of_state: int, operations_a_weight: int) -> Costs:
     whole, N = job.model_bytes, job.world_size
     operations = operations_a_weight * whole / job.itemsize
     return Costs(
-        gradients=whole,
+        gradients=whole / N,
         state=(4 * elements_of_state + job.master_bytes) / N,
-        scratch=2 * whole,  # the gradient's blocks in order of owner, and those that arrive
+        scratch=whole / N + _in_flight(whole),  # its own blocks' weights, and those that arrive
         sent=job.sent_by_all_reduce(whole),
         updating=(job.adam + operations / (_BLOCKS_BUSY * job.flops)) / N,
-        waiting=2 * job.half(whole),
+        waiting=max(job.half(whole) - job.backward, 0) + job.half(whole),
     )
 
 
@@ -63,13 +69,15 @@ def _muon_costs(job: Scale) -> Costs:
     owned = max(sizes) + of_adamw
     largest = max((4 * shape.numel() for shape in job.hidden), default=0)
     batch = min(4 * max(sizes), max(largest, LARGE_BYTES))
+    travelling = max(_in_flight(whole), 3 * largest * job.itemsize / 4)
+    arriving, half = N * min(owned * job.itemsize, travelling), job.half(N * owned * job.itemsize)
     return Costs(
-        gradients=whole,
+        gradients=owned * job.itemsize,
         state=4 * (max(sizes) + 2 * of_adamw + (owned if job.master_bytes else 0)),
-        scratch=max(N * owned * job.itemsize, owned * job.itemsize + 4 * batch),
+        scratch=max(travelling + arriving, 4 * batch),
         sent=job.sent_by_all_reduce(whole),
         updating=job.adam / N + max(operations) / (_MATRICES_BUSY * job.flops),
-        waiting=2 * job.half(N * owned * job.itemsize),
+        waiting=max(half - job.backward, 0) + half,
     )
 
 

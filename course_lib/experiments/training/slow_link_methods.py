@@ -30,7 +30,7 @@ _FRAGMENTS = 2
 
 
 def _compressed_costs(job: Scale, message: float, halves: float, passes: int) -> Costs:
-    """`halves` all-gathers of `message` bytes. They come after backward, so none is hidden."""
+    """`halves` all-gathers of `message` bytes. Backward hides all but the last of four buckets."""
     N = job.world_size
     return Costs(
         gradients=job.model_bytes,
@@ -38,7 +38,7 @@ def _compressed_costs(job: Scale, message: float, halves: float, passes: int) ->
         scratch=job.float32_bytes,  # the new residuals, until the step is taken
         sent=halves * message * (N - 1) / N,
         updating=job.adam * (1 + passes / 7),
-        waiting=halves * job.half(message),
+        waiting=max(halves * job.half(message) - job.backward, halves * job.half(message / 4)),
     )
 
 

@@ -9,10 +9,17 @@ import io
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from course_lib.optimizers.saved import Part, snapshot
+
+# What NumPy's numbers and arrays of them are rebuilt with. A schedule that uses np.cos gives those.
+_NUMPY: list[Any] = [
+    *(own.__reduce__()[0] for own in (np.float64(0), np.zeros(0))),
+    *(np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD"}),
+]
 
 
 def outline(value: Any, parts: dict[str, Part], key: str = "") -> Any:
@@ -61,7 +68,8 @@ def to_bytes(value: Any, what: str) -> bytes:
 
 
 def from_bytes(data: bytes) -> Any:
-    return torch.load(io.BytesIO(data), map_location=_off_the_gpu, weights_only=True)
+    with torch.serialization.safe_globals(_NUMPY):
+        return torch.load(io.BytesIO(data), map_location=_off_the_gpu, weights_only=True)
 
 
 def _off_the_gpu(storage: Any, _: str) -> Any:

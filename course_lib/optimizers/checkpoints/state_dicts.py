@@ -7,7 +7,6 @@ master weights, "master_weights" has those by parameter index, and so does each 
 Where the ranks of a node share one model, "ranks" has an entry for each node.
 """
 
-import warnings
 from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
@@ -33,7 +32,7 @@ def differs_by_rank(replica: Replica) -> bool:
 def local_state(replica: Replica) -> dict[str, Any]:
     """A copy of all that one rank holds, on the CPU, for inspection."""
     own = {"state": replica.rule.local_state() | snapshot(replica.unowned_state)}
-    if replica.masters is not None:
+    if replica.masters:
         own[MASTERS] = as_held(replica.masters.own_parts())
     if replica.exchange.weights_differ:
         own |= snapshot(_own_weights(replica))
@@ -50,11 +49,11 @@ def own_parts(ranks: Ranks) -> list[dict[str, Any]]:
     if first.exchange.weights_differ:
         numbers = ranks.gather_objects([_numbers(replica) for replica in ranks.replicas])
     elif first.state.differs and not first.layout.sharded:
-        _warn_if_weights_differ(ranks)
+        _check_weights_agree(ranks)
 
     def of(replica: Replica) -> dict[str, Any]:
         own: dict[str, Any] = {"state": replica.rule.own_parts() | replica.unowned_state}
-        if replica.masters is not None:
+        if replica.masters:
             own[MASTERS] = replica.masters.own_parts()
         if replica.exchange.weights_differ:
             own |= _own_weights(replica) | _differences(numbers[replica.overall_rank], numbers[0])
@@ -74,7 +73,7 @@ def collect(ranks: Ranks, recipient_rank: int | None) -> dict[str, Any] | None:
         return snapshot(own[0])
     if (entries := gather_parts(ranks, own, recipient_rank)) is None:
         return None
-    if first.masters is not None:
+    if first.masters:
         for worker in entries.get("ranks", [entries]):
             worker[MASTERS] = first.masters.in_whole_shapes(worker[MASTERS])
     return with_state_on_top(entries)
@@ -100,15 +99,13 @@ def assemble(replica: Replica, entries: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _warn_if_weights_differ(ranks: Ranks) -> None:
+def _check_weights_agree(ranks: Ranks) -> None:
     """Only rank 0's weights and rule will be saved, so the exchange must keep all ranks alike."""
     sums = [repr([p.sum().item() for p in r.weights().values()]) for r in ranks.replicas]
     if len(set(ranks.gather_objects(sums))) > 1:
-        warnings.warn(
-            "The ranks' weights differ, so this checkpoint cannot resume them exactly. If they are "
-            f"meant to, give {type(ranks.exchange).__name__} the attribute weights_differ = True.",
-            RuntimeWarning,
-            stacklevel=2,
+        raise RuntimeError(
+            "The ranks' weights differ, and this checkpoint would have only rank 0's. If they are "
+            f"meant to, give {type(ranks.exchange).__name__} the attribute weights_differ = True."
         )
 
 

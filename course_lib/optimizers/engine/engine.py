@@ -13,27 +13,32 @@ from torch import Tensor
 from course_lib.collectives.chunks import check_rank
 from course_lib.optimizers.checkpoints.restoring import prepare_load, read_state_dict
 from course_lib.optimizers.checkpoints.state_dicts import assemble, collect, differs_by_rank
-from course_lib.optimizers.engine.claims import claim, close_earlier
+from course_lib.optimizers.engine.claims import claim, close_earlier, release
+from course_lib.optimizers.engine.edits import StateByParameter, adopt_groups, adopt_state
+from course_lib.optimizers.engine.scaler import groups_for_a_scaler
 from course_lib.optimizers.engine.stepping import call_inner_optimizers, step_rules
 from course_lib.optimizers.exchanges.owners import ToOwners
 from course_lib.optimizers.exchanges.ranks import Ranks
 from course_lib.optimizers.exchanges.state import start_replica
-from course_lib.optimizers.gradients.norms import any_overflowed, clip, unscale, whole_norms
+from course_lib.optimizers.gradients.norms import clip, whole_norms
 from course_lib.optimizers.gradients.reducer import Reducer
+from course_lib.optimizers.gradients.scaling import any_overflowed, unscale
 from course_lib.optimizers.guards.agreement import agree_on_group
-from course_lib.optimizers.guards.frameworks import (
-    any_framework_is_imported,
-    warn_if_a_framework_is_calling,
-)
-from course_lib.optimizers.rules.masters import SIXTEEN_BITS
+from course_lib.optimizers.layouts.groups import Group
+from course_lib.optimizers.rules.converting import convert
 from course_lib.optimizers.rules.torch_rule import TorchRule
 from course_lib.optimizers.stage3.first_shards import cut_up
 from course_lib.optimizers.stage3.lockstep import Kind
 from course_lib.optimizers.stage3.models import ShardedModels
+from course_lib.torch_internals import scaler_is_unscaling
 
 
 class Engine(torch.optim.Optimizer):
-    """The base of `RealOptimizer` and `SimulatedOptimizer`, which build its ranks."""
+    """The base of `RealOptimizer` and `SimulatedOptimizer`, which build its ranks.
+
+    Attributes:
+        has_overflowed: the verdict of the latest `unscale`, until the gradients are discarded.
+    """
 
     def __init__(self, ranks: Ranks) -> None:
         first = ranks.replicas[0]
@@ -42,9 +47,7 @@ class Engine(torch.optim.Optimizer):
         self.world_size = first.overall_size
         self._closed: str | None = None
         self._consolidated: dict[str, Any] | None = None
-        self._must_check_caller = first.has_only_shards and any_framework_is_imported()
-
-        self._has_warned_of_16_bits = self._overflowed = False
+        self.has_overflowed = False
 
         close_earlier(p for replica in self._replicas for p in replica.params)
         with ranks.working():
@@ -53,18 +56,30 @@ class Engine(torch.optim.Optimizer):
             self._copy_from_rank_0([replica.everything().values() for replica in self._replicas])
             self._share_buffers([ranks])
             for replica in self._replicas:
+                convert(replica, [*replica.everything().values(), *replica.model.buffers()])
                 start_replica(replica, ranks.exchange)  # again, since some parts copy the weights
-        claim((p for own in self._replicas for p in [*own.params, *own.slices]), self._close_since)
+        claim(self._replicas, self._close_since)
         # Only a simulation of nodes that train apart has several teams. They all do alike.
         self._reducers = [Reducer(team) for team in ranks.teams]
         self._reducer, self._exchange = self._reducers[0], ranks.teams[0].exchange
+        self._gradients = [own for reducer in self._reducers for own in reducer.gradients]
         self._sharded_models: ShardedModels | None = None
         if first.shards is not None:
             assert isinstance(self._exchange, ToOwners)
             teams = zip(ranks.teams, self._reducers, strict=True)
             self._sharded_models = ShardedModels(teams, self._exchange.prefetch, self)
-        self.state = first.rule.state  # type: ignore[assignment]
-        self._warn_of_16_bits()
+        self._adopt_loaded_state()
+
+    @property
+    def param_groups(self) -> list[Group]:
+        """As in any optimizer. `scaler.py` says why a `GradScaler` is shown something else."""
+        if scaler_is_unscaling():
+            return groups_for_a_scaler(self.unscale, self._replicas[0].device)
+        return self._param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[Group]) -> None:
+        self._param_groups = groups
 
     def step(self, closure: Callable[[], Any] | None = None, **keywords: Any) -> Any:
         """Reduce any gradients that are not yet reduced, and update. Returns `closure()`.
@@ -72,10 +87,6 @@ class Engine(torch.optim.Optimizer):
         Any keywords go to the inner optimizer's `step`.
         """
         self._check_open()
-        self._refuse_grad_scaler()
-        if self._must_check_caller:
-            self._must_check_caller = False
-            warn_if_a_framework_is_calling()
         with torch.enable_grad():
             loss = closure() if closure else None
         self._meet(Kind.STEP, changes_slices="step()")
@@ -84,42 +95,38 @@ class Engine(torch.optim.Optimizer):
             self._consolidated = None
             if self._exchange.overlap:  # first, or they would queue behind all the weights
                 self._share_buffers(self._ranks.teams)
-            step_rules(self._ranks, keywords)
+            step_rules(self._ranks, self._gradients, keywords)
             if self._exchange.every_step and not self._exchange.overlap:
                 self._share_buffers(self._ranks.teams)
-        self._each_reducer(Reducer.forget)
+        self._each_reducer(Reducer.use_up)
         for message in [text for replica in self._replicas for text in replica.take_warnings()]:
             warnings.warn(message, RuntimeWarning, stacklevel=3)
-        self._warn_of_16_bits()
         return loss
 
     def unscale(self, scale: float) -> bool:
         """Divide the gradients by a loss scale, and return whether any rank's have overflowed.
 
-        `GradScaler` calls this. Every rank must.
+        A `GradScaler` calls this. Every rank must.
         """
         self._check_open()
         self._meet(Kind.STEP)
-        is_linear = self._exchange.is_linear
-        if self._reducer.reduced and not is_linear:
+        first = self._gradients[0]
+        if not self._exchange.is_linear and any(map(first.is_reduced, first.replica.trainable)):
             raise RuntimeError(
                 f"{type(self).__name__} has already combined the scaled gradients. Call "
                 "scaler.unscale_(optimizer) straight after backward, before anything that clips."
             )
         with torch.no_grad(), self._ranks.working():
-            self._each_reducer(Reducer.reduce if is_linear else Reducer.forget)
-            self._overflowed = any_overflowed(self._ranks)
+            self.has_overflowed = any_overflowed(self._ranks)
             for replica in self._replicas:
-                unscale(replica, scale, later=is_linear)
-            self._each_reducer(Reducer.note_versions)
-        return self._overflowed
+                unscale(replica, scale)
+                replica.state.unscale(scale, self.has_overflowed)
+        return self.has_overflowed
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discard the gradients, including any shards of them."""
-        self._each_reducer(Reducer.forget)
-        self._overflowed = False
-        for replica in self._replicas:
-            replica.zero_grad(set_to_none)
+        """Discard the gradients, as the model's own `zero_grad` does."""
+        self.has_overflowed = False
+        self._each_reducer(Reducer.zero_grad, set_to_none)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -154,6 +161,7 @@ class Engine(torch.optim.Optimizer):
             self._sharded_models.make_whole()
             self._sharded_models = None
         self._closed = self._closed or "close() was called"
+        release(self._close_since)
         self._each_reducer(Reducer.close)
         self._wait_for_weights()
 
@@ -186,7 +194,7 @@ class Engine(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take this rank's part of a whole state. If that raises, nothing has changed."""
-        self._adopt_groups()
+        adopt_groups(self._replicas[0], self.param_groups)
         self._wait_for_weights()
         saved = read_state_dict(state_dict, self._replicas[0])
         with torch.no_grad(), self._ranks.working():
@@ -220,16 +228,15 @@ class Engine(torch.optim.Optimizer):
             checked = agree_on_group(self._ranks, groups)
             added = [p for group in checked for p in group["params"]]
             close_earlier(added, but=self._close_since)
-            claim(added, self._close_since)
             self._copy_from_rank_0([group["params"] for group in checked])
             first_index = len(self._replicas[0].params)
             for replica, group in zip(self._replicas, checked, strict=True):
                 replica.add_group(group)
+                convert(replica, group["params"])
             self.param_groups.append(checked[0])
             new = [index for index in self._replicas[0].unfrozen() if index >= first_index]
             self._each_reducer(Reducer.assign, new)
         self._consolidated = None
-        self._each_reducer(Reducer.forget)  # the new parameters may have gradients already
 
     def _clip(self, max_norm: float, norm_type: float) -> list[Tensor]:
         self._check_open()
@@ -240,15 +247,19 @@ class Engine(torch.optim.Optimizer):
                 f"norm_type must be above 0, such as 2 or {math.inf}, not {norm_type}."
             )
         self._meet(Kind.STEP)
-        if self._overflowed and not self._reducer.reduced:  # an inf would spoil the exchange
+        if (
+            self.has_overflowed and not self._exchange.in_backward
+        ):  # an inf would spoil the exchange
             return [torch.tensor(math.inf, device=replica.device) for replica in self._replicas]
         with torch.no_grad(), self._ranks.working():
             self._each_reducer(Reducer.reduce)
             norms = whole_norms(self._ranks, float(norm_type))
             for replica, norm in zip(self._replicas, norms, strict=True):
                 clip(replica, norm, max_norm)
-            self._each_reducer(Reducer.note_versions)
         return norms
+
+    def _memory(self) -> list[dict[str, int]]:
+        return [own.replica.memory(own.tensors()) for own in self._gradients]
 
     def _each_reducer(self, action: Callable[..., Any], *args: Any) -> None:
         for reducer in self._reducers:
@@ -256,29 +267,15 @@ class Engine(torch.optim.Optimizer):
 
     def _meet(self, kind: Kind, changes_slices: str | None = None) -> None:
         """At stage 3, check that all ranks have come to this call, and free any whole units."""
-        if self._sharded_models is not None:
-            if changes_slices:
-                self._sharded_models.refuse_if_whole(changes_slices)
+        if self._sharded_models is not None and changes_slices:
+            self._sharded_models.meet_to_change_slices(kind, changes_slices)
+        elif self._sharded_models is not None:
             self._sharded_models.meet(kind)
 
     def _copy_from_rank_0(self, params: Sequence[Iterable[Tensor]]) -> None:
         """Those that have been cut into slices came from rank 0 then."""
         pairs = zip(self._replicas, params, strict=True)
         self._ranks.copy_from_rank_0([[p for p in own if p not in r.slices] for r, own in pairs])
-
-    def _warn_of_16_bits(self) -> None:
-        first = self._replicas[0]
-        if first.master_weights or self._has_warned_of_16_bits:
-            return
-        if narrow := [i for i in first.trainable if first.params[i].dtype in SIXTEEN_BITS]:
-            self._has_warned_of_16_bits = True
-            warnings.warn(
-                f"{first.names[narrow[0]]} is {first.params[narrow[0]].dtype}, in which a small "
-                "update is rounded away, so at a low learning rate most weights never change. Pass "
-                "master_weights=True, and the optimizer will step a float32 copy of them.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
 
     def _wait_for_weights(self) -> None:
         for replica in self._replicas:
@@ -291,40 +288,18 @@ class Engine(torch.optim.Optimizer):
     @contextmanager
     def _after_edits(self) -> Iterator[None]:
         """A block that first honours `optimizer.param_groups = ...` and `optimizer.state = {}`."""
-        self._adopt_groups()
-        self._adopt_state()
+        adopt_groups(self._replicas[0], self.param_groups)
+        if (assigned := self.state) is not self._state:
+            try:
+                adopt_state(self._replicas, assigned)
+            finally:
+                self._adopt_loaded_state()
         self._wait_for_weights()
         with torch.no_grad(), self._ranks.working():
             yield
 
-    def _adopt_groups(self) -> None:
-        """Hyperparameters may change at any time, but the ranks have agreed on who owns what."""
-        first = self._replicas[0]
-        listed = [(n, id(p)) for n, group in enumerate(self.param_groups) for p in group["params"]]
-        if listed != list(zip(first.group_of, map(id, first.params), strict=True)):
-            raise RuntimeError(
-                "param_groups no longer lists the parameters that this optimizer was given, in "
-                "their places. They have been assigned to buckets and ranks, so only the "
-                "hyperparameters can be changed there. To add parameters, use add_param_group(). "
-                "To stop training one, set its requires_grad to False."
-            )
-        first.groups[:] = self.param_groups
-
-    def _adopt_state(self) -> None:
-        if self.state is self._replicas[0].rule.state:
-            return
-        is_empty = not any(self.state.values())
-        for replica in self._replicas if is_empty else ():
-            replica.rule.reset()
-        self.state = self._replicas[0].rule.state  # type: ignore[assignment]
-        if not is_empty:
-            raise RuntimeError(
-                "optimizer.state was replaced, but a rank holds its state in a form of its own, so "
-                "the earlier state has been put back. Use load_state_dict() to set the state."
-            )
-
     def _adopt_loaded_state(self) -> None:
-        self.state = self._replicas[0].rule.state  # type: ignore[assignment]
+        self.state = self._state = StateByParameter(self._replicas)  # type: ignore[assignment]
         self._consolidated = None
 
     def _close_since(self, why: str) -> None:
@@ -334,21 +309,3 @@ class Engine(torch.optim.Optimizer):
     def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError(f"This {type(self).__name__} is closed: {self._closed}.")
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """GradScaler skips `step()` on a rank that sees an inf, unless this is true.
-
-        Ranks that see different gradients would then skip different steps, and hang. So we ask to
-        be called anyway, in order to refuse.
-        """
-        return not self._reducer.reduced_in_backward or self._replicas[0].layout.sharded
-
-    def _refuse_grad_scaler(self) -> None:
-        if "found_inf" in vars(self):
-            del vars(self)["found_inf"], vars(self)["grad_scale"]
-            raise RuntimeError(
-                "torch's GradScaler looks for infs in this rank's .grad alone, so the ranks would "
-                "skip different steps. Use course_lib.optimizers.GradScaler, which has the same "
-                "calls and asks all ranks, or use torch.bfloat16, which needs no scaler."
-            )

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
@@ -34,7 +35,10 @@ class RealOptimizer(Engine):
         params: tensors or groups, as for `torch.optim`. By default, all of the model's.
         collectives: "ordered" or "native". By default, the one that suits the device.
         broadcast_buffers: copy rank 0's buffers at the start, and after each step.
-        master_weights: keep float32 weights and state behind 16-bit parameters.
+        master_weights: keep float32 weights and state behind 16-bit parameters. Only False turns
+            that off.
+        param_dtype: bfloat16 or float16. A float32 model is converted to it, and its earlier values
+            become the master weights.
         process_group: the ranks that train together. By default, all of them.
         keywords: these go to the rule, such as `lr`.
     """
@@ -49,7 +53,8 @@ class RealOptimizer(Engine):
         params: Iterable[Any] | None = None,
         collectives: Algorithm | None = None,
         broadcast_buffers: bool = True,
-        master_weights: bool = False,
+        master_weights: bool | None = None,
+        param_dtype: torch.dtype | None = None,
         process_group: ProcessGroup | None = None,
         **keywords: Any,
     ) -> None:
@@ -60,9 +65,11 @@ class RealOptimizer(Engine):
         def build() -> tuple[Replica, list[Facts]]:
             written_methods(exchange, prefix="")
             check_model(model, exchange.accepts_ddp)
-            check_parts(exchange, layout, master_weights)
-            parts = rule_for(rule, keywords), exchange, layout, broadcast_buffers, master_weights
-            own = Replica(model, params, group.rank, group.world_size, *parts)
+            check_parts(exchange, layout, master_weights, param_dtype)
+            parts = rule_for(rule, keywords), exchange, layout, broadcast_buffers
+            own = Replica(
+                model, params, group.rank, group.world_size, *parts, master_weights, param_dtype
+            )
             check_can_be_sharded(own, own.groups)
             start_replica(own, exchange)
             return own, [describe(own, collectives)]
@@ -101,7 +108,7 @@ class RealOptimizer(Engine):
 
     def memory(self) -> dict[str, int]:
         """The bytes of storage that this rank holds: "parameters", "gradients" and "state"."""
-        return self._replica.memory()
+        return self._memory()[0]
 
     def local_state(self) -> dict[str, Any]:
         """A copy of the state that this rank holds, for inspection. It sends nothing."""

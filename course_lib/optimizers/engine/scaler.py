@@ -1,60 +1,51 @@
-"""Loss scaling for float16, in which all ranks skip the same steps."""
+"""Loss scaling, in which all ranks skip the same steps.
 
+torch's scaler looks through an optimizer's `param_groups`, unscales each `.grad`, and notes whether
+any has overflowed. Left at that, a rank whose gradient is its own could skip a step that the others
+take, and a simulation would have only its first rank unscaled. So the scaler is shown a single
+stand-in for all the gradients, and unscaling that has the optimizer unscale, and ask all the ranks.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from course_lib.optimizers.engine.engine import Engine
+from course_lib.optimizers.layouts.groups import Group
+from course_lib.torch_internals import CHECK_AND_UNSCALE
+
+Unscale = Callable[[float], bool]  # takes the scale, and returns whether any rank has overflowed
 
 
 class GradScaler(torch.amp.GradScaler):
-    """`torch.amp.GradScaler`, with the same arguments and calls, for the optimizers here.
+    """`torch.amp.GradScaler`, which also discards the gradients of a step that it skips.
 
-    torch's scaler looks for overflow in this rank's `.grad`. But a rank may hold only shards, or a
-    gradient of its own, so one rank could skip a step that the others take. This one has the
-    optimizer ask all the ranks. Every rank must therefore call `unscale_` and `step` together. A
-    simulation needs only one scaler, since `scale` takes a list of losses.
+    Every rank must call `unscale_` and `step` together. A simulation needs only one scaler, since
+    `scale` takes a list of losses.
     """
 
-    def __init__(self, *args: Any, **keywords: Any) -> None:
-        super().__init__(*args, **keywords)
-        self._verdicts: dict[Engine, _Verdict] = {}
-
-    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
-        """Divide the gradients by the scale, so that they can be clipped before the step."""
-        if isinstance(optimizer, Engine) and self.is_enabled():
-            if optimizer not in self._verdicts:
-                self._verdicts[optimizer] = _Verdict(optimizer, optimizer.unscale(self.get_scale()))
-            optimizer = self._verdicts[optimizer]
-        super().unscale_(optimizer)
-
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **keywords: Any) -> Any:
-        """Step, unless any rank's gradient has overflowed. Then discard the gradients."""
-        if not (isinstance(optimizer, Engine) and self.is_enabled()):
-            return super().step(optimizer, *args, **keywords)
-        if optimizer not in self._verdicts:
-            self.unscale_(optimizer)
-        result = super().step(self._verdicts[optimizer], *args, **keywords)
-        if self._verdicts[optimizer].overflowed:
+        result = super().step(optimizer, *args, **keywords)
+        if self.is_enabled() and getattr(optimizer, "has_overflowed", False):
             optimizer.zero_grad()
         return result
 
-    def update(self, new_scale: Any = None) -> None:
-        """Lower the scale if this step was skipped, or raise it after enough that were not."""
-        super().update(new_scale)
-        self._verdicts.clear()
+
+def groups_for_a_scaler(unscale: Unscale, device: torch.device) -> list[Group]:
+    parameter = torch.zeros(1, dtype=torch.float32, device=device)
+    gradient = torch.zeros_like(parameter).as_subclass(_StandIn)
+    gradient.unscale, parameter.grad = unscale, gradient
+    return [{"params": [parameter]}]
 
 
-class _Verdict(torch.optim.Optimizer):
-    """Stands for one of our optimizers before torch's scaler, with one gradient: inf or zero."""
+class _StandIn(Tensor):
+    unscale: Unscale
 
-    def __init__(self, optimizer: Engine, overflowed: bool) -> None:
-        flag = torch.zeros(
-            1, dtype=torch.float32, device=optimizer.param_groups[0]["params"][0].device
-        )
-        flag.grad = torch.full_like(flag, torch.inf if overflowed else 0)
-        super().__init__([flag], {})
-        self.optimizer, self.overflowed = optimizer, overflowed
-
-    def step(self, *args: Any, **keywords: Any) -> Any:
-        return self.optimizer.step(*args, **keywords)
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ != CHECK_AND_UNSCALE:
+            return super().__torch_function__(func, types, args, kwargs)
+        (stand_in,), found_inf, inverse_scale = args
+        found_inf.fill_(stand_in.unscale(1 / inverse_scale.item()))
+        return None

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from course_lib.collectives import Algorithm, SimulatedGroup, SimulatedNodes, simulated
@@ -40,7 +41,8 @@ class SimulatedOptimizer(Engine):
         params: Sequence[Iterable[Any]] | None = None,
         collectives: Algorithm | None = None,
         broadcast_buffers: bool = True,
-        master_weights: bool = False,
+        master_weights: bool | None = None,
+        param_dtype: torch.dtype | None = None,
         process_group: object = None,
         **keywords: Any,
     ) -> None:
@@ -55,13 +57,22 @@ class SimulatedOptimizer(Engine):
 
         written_methods(exchange, prefix="simulated_")
         layout = layout or Replicated()
-        check_parts(exchange, layout, master_weights)
+        check_parts(exchange, layout, master_weights, param_dtype)
         for model in replicas:
             close_any_at_stage_3(model)
             check_model(model, exchange.accepts_ddp)
-        parts = rule_for(rule, keywords), exchange, layout, broadcast_buffers, master_weights
+        parts = rule_for(rule, keywords), exchange, layout, broadcast_buffers
         built = [
-            Replica(replicas[r], params[r] if params else None, r, N, *parts) for r in range(N)
+            Replica(
+                replicas[r],
+                params[r] if params else None,
+                r,
+                N,
+                *parts,
+                master_weights,
+                param_dtype,
+            )
+            for r in range(N)
         ]
         check_can_be_sharded(built[0], built[0].groups)
         for replica in built:
@@ -102,7 +113,7 @@ class SimulatedOptimizer(Engine):
 
     def memory(self) -> list[dict[str, int]]:
         """By rank, the bytes of storage that it holds: "parameters", "gradients" and "state"."""
-        return [replica.memory() for replica in self._replicas]
+        return self._memory()
 
     def local_state(self) -> list[dict[str, Any]]:
         """By rank, a copy of the state that it holds, for inspection."""

@@ -1,6 +1,6 @@
 """Have the rules change the weights, inside the exchange's `update`, which then shares them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -8,20 +8,29 @@ from torch import Tensor
 from course_lib.optimizers.exchanges.ranks import Ranks
 from course_lib.optimizers.exchanges.replica import Replica
 from course_lib.optimizers.exchanges.state import StateDict
+from course_lib.optimizers.gradients.rank import RankGradients
 from course_lib.optimizers.layouts.pieces import Piece
 from course_lib.optimizers.rules.torch_rule import TorchRule
 
 
-def step_rules(ranks: Ranks, keywords: Mapping[str, Any]) -> None:
+def step_rules(
+    ranks: Ranks, gradients: Sequence[RankGradients], keywords: Mapping[str, Any]
+) -> None:
     """Run the exchange's `update`, and make sure that it has stepped each rank once."""
-    stepped = []
+    stepped, of_rank = [], {own.replica.overall_rank: own for own in gradients}
+    for replica in ranks.replicas:  # the model may have been converted to 16 bits
+        if replica.masters is not None and replica.masters.grow() and not replica.layout.sharded:
+            replica.rule.add_pieces([], {})
 
     def step(replica: Replica, weights: Mapping[Piece, Tensor] | None = None) -> None:
         if not isinstance(replica, Replica):
             raise TypeError(f"step() takes one replica, not a {type(replica).__name__}.")
-        with replica.precise(weights or {}) as precise:
-            replica.rule.step(precise, **keywords)
-        replica.drop_means()
+        replica.means = of_rank[replica.overall_rank].means() if replica.layout.sharded else {}
+        try:
+            with replica.precise(weights or {}) as precise:
+                replica.rule.step(precise, **keywords)
+        finally:
+            replica.means = {}
         stepped.append(replica.overall_rank)
 
     ranks.call("update", step)

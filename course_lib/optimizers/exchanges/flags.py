@@ -11,7 +11,9 @@ class ExchangeFlags:
         sharded: it needs a layout in which each element has one owner.
         in_backward: buckets leave during backward. Otherwise nothing is sent until the gradients
             are clipped or the step begins.
-        takes_gradients: a bucket takes its gradients out of `.grad`, so that they can be freed.
+        takes_gradients: what `reduce_bucket` keeps replaces `.grad`, as it always does under a
+            sharded layout. If not, `.grad` stays the rank's own, and is sent again if it changes.
+        keeps_whole_gradient: a rank does not free the gradient that it has sent, as at ZeRO-1.
         overlap: `update` may return while its messages are still travelling.
         buckets_in_flight: how many buckets may travel at once. A bucket whose messages have
             several phases makes room for the next as each phase ends.
@@ -20,8 +22,8 @@ class ExchangeFlags:
         every_step: the ranks talk in every step, so the engine may gather the
             used-parameter mask and share the buffers then. If not, it sends nothing in a step.
         weights_differ: the ranks' weights drift apart, so a checkpoint must hold each rank's.
-        is_linear: scaling all the gradients scales its result alike, and changes nothing else. A
-            loss scale is then divided out afterwards, so that small float16 gradients survive.
+        is_linear: scaling all the gradients scales its result alike, so a loss scale can be divided
+            out afterwards.
         ranks_per_node: the layout shares out the weights among each so many consecutive ranks, and
             the group has `within` and `across`. None means among all the ranks.
         inner: an exchange that each node runs by itself, so that it has gradients of its own.
@@ -31,6 +33,7 @@ class ExchangeFlags:
     sharded = False
     in_backward = False
     takes_gradients = False
+    keeps_whole_gradient = False
     overlap = False
     buckets_in_flight = 1
     needs_own_gradients = True

@@ -18,30 +18,35 @@ from course_lib.optimizers.exchanges.replica import Replica
 from course_lib.optimizers.exchanges.state import ExchangeState
 from course_lib.optimizers.layouts.pieces import Bucket, Piece
 from course_lib.optimizers.saved import PLAIN
+from course_lib.torch_internals import has_alias
 
 
 class ToOwners(Exchange):
     """Reduce-scatters the gradients, has each owner step its pieces, and all-gathers the weights.
 
     Args:
-        stage: ZeRO's. At 1, a rank keeps its own whole gradient in `.grad`, and reduces it in the
-            step. At 2, each bucket is reduced during backward and then freed. At 3, which needs
-            the layout `ByUnit`, the weights are gathered when they are used, and not in the step.
-        overlap: reduce during backward at either stage, and let the all-gather run on under the
-            next forward pass. Stage 3 always overlaps.
+        stage: ZeRO's. Each bucket is reduced during backward. At 1 a rank keeps the memory of its
+            whole gradient, and at 2 it frees all but its own pieces. At 3, which needs the layout
+            `ByUnit`, the weights are gathered when they are used, and not in the step.
+        overlap: let the all-gather run on under the next forward pass. Stage 3 always overlaps.
         prefetch: at stage 3, how many units are gathered ahead of the one that is running.
+        uneven: a bucket may be mostly one rank's, so it takes several to keep every link busy.
     """
 
     algorithm = PLAIN
     sharded = True
+    in_backward = True
+    takes_gradients = True
     needs_own_gradients = False
     is_linear = True
 
-    def __init__(self, stage: int = 2, overlap: bool = False, prefetch: int = 1) -> None:
+    def __init__(
+        self, stage: int = 2, overlap: bool = False, prefetch: int = 1, uneven: bool = False
+    ) -> None:
         self.stage, self.overlap, self.prefetch = stage, overlap, prefetch
-        self.in_backward, self.takes_gradients = stage != 1 or bool(overlap), stage != 1
+        self.keeps_whole_gradient = stage == 1
         # With more buckets behind the first, the link is never idle, but they are all held.
-        self.buckets_in_flight = 3 if overlap or stage == 3 else 1
+        self.buckets_in_flight = 1 if stage == 2 and not (overlap or uneven) else 3
 
     def start(self, replica: Replica) -> None:
         if self.stage not in (1, 2, 3):
@@ -85,6 +90,7 @@ class ToOwners(Exchange):
 
     def update(self, replica: Replica, group: RealGroup, step: Step) -> None:
         # 3. Step the weights that this rank owns. The rule is shown only those.
+        aliased = set(filter(has_alias, replica.params)) if self.overlap else set()
         w = _Weights(replica)
         step(replica, w.own)
 
@@ -95,7 +101,7 @@ class ToOwners(Exchange):
             w.store(bucket, chunks)
 
         if self.overlap:
-            replica.receive_weights([(gather(b), b) for b in self._gather_order(replica)])
+            replica.receive_weights([(gather(b), b) for b in self._gather_order(replica)], aliased)
         else:
             background.finish(map(gather, self._gather_order(replica)))
 

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from course_lib.collectives import RealGroup, SimulatedGroup, background, simulated
+from course_lib.optimizers.exchanges.attendance import Attendance
 from course_lib.optimizers.exchanges.broadcast import copy_from_rank_0, simulated_copy_from_rank_0
 from course_lib.optimizers.exchanges.exchange import Exchange, Gradients, written_methods
 from course_lib.optimizers.exchanges.replica import Replica
@@ -62,6 +63,10 @@ class Ranks:
     def announce(self) -> None:
         """These ranks are starting a reduction, in which they will need all the others."""
 
+    def everyone_comes(self) -> bool:
+        """Under a sharded layout: whether all these ranks make this call, within a time limit."""
+        return True
+
     def all_gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         raise NotImplementedError
 
@@ -82,6 +87,8 @@ class RealRank(Ranks):
         if group.within is not group:
             self._nodes = [RealRank(replica, group.within, exchange.inner or exchange)]
         self._pipeline = background.Pipeline(self.exchange.buckets_in_flight)
+        if replica.layout.sharded and not self._nodes:
+            self._attendance = Attendance(group)
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -104,6 +111,9 @@ class RealRank(Ranks):
 
     def announce(self) -> None:
         self.group.announce()
+
+    def everyone_comes(self) -> bool:
+        return self._attendance.everyone_comes()
 
     def all_gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         # A rank knows which parameters it used without asking its GPU. So that mask stays on the

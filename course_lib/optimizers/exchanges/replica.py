@@ -18,7 +18,7 @@ from course_lib.optimizers.exchanges.arriving import ArrivingWeights
 from course_lib.optimizers.exchanges.flags import ExchangeFlags
 from course_lib.optimizers.layouts.groups import Group, read_groups
 from course_lib.optimizers.layouts.layout import Layout
-from course_lib.optimizers.layouts.pieces import Bucket
+from course_lib.optimizers.layouts.pieces import Bucket, Piece
 from course_lib.optimizers.rules.masters import SIXTEEN_BITS
 from course_lib.optimizers.rules.owner import Owner
 from course_lib.optimizers.rules.rule import Entries, Rule
@@ -35,6 +35,8 @@ class Replica(Owner):
         state: what the exchange keeps on this rank between steps. It is a dict, unless the
             exchange has replaced it.
         unowned_state: the rule's state that was loaded for parameters that have no owner.
+        arrived: the means that the exchange has kept, until they are put into `.grad`.
+        is_unscaled: a loss scale has been divided out of the gradients since the last backward.
     """
 
     state: Any
@@ -49,14 +51,16 @@ class Replica(Owner):
         exchange: ExchangeFlags,
         layout: Layout,
         broadcast_buffers: bool,
-        master_weights: bool,
+        master_weights: bool | None,
+        param_dtype: torch.dtype | None,
     ) -> None:
-        super().__init__(model, rank, world_size, exchange.ranks_per_node, layout, master_weights)
+        super().__init__(model, rank, world_size, exchange.ranks_per_node, layout)
+        self.master_weights, self.param_dtype = master_weights is not False, param_dtype
         self.exchange, self.broadcast_buffers = exchange, broadcast_buffers
         self.unowned_state: Entries = {}
         self._arriving: ArrivingWeights | None = None
-        self._seen: dict[int, torch.layout] = {}  # the gradients read since the last mask was sent
-        self._strays: set[int] = set()
+        self.arrived: dict[Piece, Tensor] = {}
+        self.is_unscaled = False
 
         # The rule sees this replica weakly, so that its memory is freed as soon as it is dropped.
         self.rule = build_rule(weakref.proxy(self))
@@ -68,19 +72,14 @@ class Replica(Owner):
 
     # Parameters.
 
-    @property
-    def has_only_shards(self) -> bool:
-        """Whether a gradient that has been reduced is gone from `.grad`, as at ZeRO's stage 2."""
-        return self.layout.sharded and self.exchange.takes_gradients
-
     def add_group(self, group: Group) -> None:
         """Take in a group that has been checked. Its parameters are assigned afterwards."""
         self._list_group(group)
         self.rule.add_group(group)
         self.state.grow()
 
-    def assign(self, indices: Sequence[int], saved: Entries) -> list[Bucket]:
-        """Start to train these parameters too, with any `saved` state. Returns their buckets."""
+    def assign(self, indices: Sequence[int], saved: Entries) -> None:
+        """Start to train these parameters too, with any `saved` state."""
         for number in {self.group_of[index] for index in indices}:
             self.rule.check_group(self.groups[number])
             self.state.check_group(self.groups[number])
@@ -90,13 +89,30 @@ class Replica(Owner):
         self.rule.add_pieces([piece for b in buckets for piece in b.chunks[self.rank]], saved)
         self.unowned_state = {i: own for i, own in self.unowned_state.items() if i not in saved}
         self.state.grow()
-        return buckets
 
-    def receive_weights(self, gathers: Sequence[tuple[Operation[None], Bucket]]) -> None:
+    def check_not_replaced(self, unused: set[int]) -> None:
+        """A parameter may have had no gradient because it has been swapped out of the model."""
+        in_model = dict(self.model.named_parameters()) if unused else {}
+        for name in (self.names[index] for index in sorted(unused)):
+            if (
+                name in in_model
+                and in_model[name].requires_grad
+                and in_model[name] not in self.index_of
+            ):
+                raise RuntimeError(
+                    f"The model's {name} was replaced after the optimizer was built, as "
+                    "load_state_dict(assign=True) does. The optimizer has only the old tensor, so "
+                    "the new one would not be trained. Build the optimizer afterwards, or give it "
+                    "the new one with add_param_group()."
+                )
+
+    def receive_weights(
+        self, gathers: Sequence[tuple[Operation[None], Bucket]], aliased: set[Tensor]
+    ) -> None:
         """Start these gathers of new weights. Whoever reads a weight will wait for its own."""
         filling = [(gather, [self.params[i] for i in b.indices]) for gather, b in gathers]
         torch.autograd.graph.increment_version([p for _, params in filling for p in params])
-        self._arriving = ArrivingWeights(self.model, filling)
+        self._arriving = ArrivingWeights(self.model, filling, aliased)
 
     def wait_for_weights(self) -> None:
         arriving, self._arriving = self._arriving, None
@@ -116,29 +132,19 @@ class Replica(Owner):
         return MappingProxyType({name: g for name, g in pairs if g is not None})
 
     def read_gradients(self, indices: Iterable[int]) -> dict[int, Tensor]:
-        """These parameters' gradients as vectors. A missing or sparse one counts as zero."""
-        vectors = {}
-        for index in indices:
-            p, gradient = self.params[index], self.params[index].grad
-            if gradient is not None:
-                self._seen[index] = gradient.layout
-            if gradient is None or gradient.layout != torch.strided:
-                gradient = p.new_zeros(p.shape)
-            vectors[index] = gradient.detach().to(p.dtype).contiguous().view(-1)
-        return vectors
+        return {index: self.as_vector(index, self.params[index].grad) for index in indices}
 
-    def take_gradients(self, indices: Iterable[int]) -> dict[int, Tensor]:
-        """As `read_gradients`, but the parameters let go of them, so they are freed once sent."""
-        vectors = self.read_gradients(indices)
-        for index in vectors:
-            self.params[index].grad = None
-        return vectors
+    def as_vector(self, index: int, gradient: Tensor | None) -> Tensor:
+        """A parameter's gradient, ready to be sent. A missing or sparse one counts as zero."""
+        p, dtype = self.params[index], self.gradient_dtype(index)
+        if gradient is None or gradient.layout != torch.strided:
+            return p.new_zeros(p.numel(), dtype=dtype)
+        return gradient.detach().to(dtype).contiguous().view(-1)
 
-    def gradients_seen(self) -> dict[int, torch.layout]:
-        """For the used-parameter mask: each gradient that this rank has had since the last one."""
-        now = {i: g.layout for i in self.trainable if (g := self.params[i].grad) is not None}
-        seen, self._seen = now | self._seen, {}
-        return seen
+    def gradient_dtype(self, index: int) -> torch.dtype:
+        """Without its loss scale, a gradient may be too small for 16 bits."""
+        dtype = self.params[index].dtype
+        return self.sum_dtype(dtype) if self.is_unscaled else dtype
 
     def as_terms(self, gradients: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """What this rank sends to be summed: usually the gradients themselves, and not copies."""
@@ -171,72 +177,27 @@ class Replica(Owner):
     # Gradients that have come back.
 
     def keep(self, bucket: Bucket, means: Sequence[Tensor]) -> None:
-        """Keep the mean gradient of each piece that this rank owns in `bucket`.
+        """Keep the mean gradient of each piece that this rank owns in `bucket`."""
+        self.arrived.update(zip(bucket.chunks[self.rank], means, strict=True))
 
-        If several backward passes are reduced before a step, their means add up here.
-        """
-        for piece, mean in zip(bucket.chunks[self.rank], means, strict=True):
-            mean = mean.to(self.params[piece.parameter].dtype)  # it may have been added in float32
-            self.means[piece] = self.means[piece].add_(mean) if piece in self.means else mean
-
-    def mark_used(self, used: set[int]) -> None:
-        """A reduction has ended, and the parameters in `used` had a gradient on some rank."""
-        if self.layout.sharded:
-            self.used |= used
-        for index in () if self.layout.sharded else self.trainable:
-            if index not in used:
-                self.params[index].grad = None
-            elif self.params[index].grad is None:
-                self.params[index].grad = torch.zeros_like(self.params[index])
-        self.check_unused(set(self.trainable) - used)
-
-    def check_unused(self, unused: set[int]) -> None:
-        """A parameter may have had no gradient because it has been swapped out of the model."""
-        suspects = {i for i in unused - self._strays if not self.names[i].startswith("params[")}
-        in_model = set(self.model.parameters()) if suspects else set()
-        if strays := {index for index in suspects if self.params[index] not in in_model}:
-            self._strays |= strays
-            self.warn_after_step(
-                f"The model's {self.names[min(strays)]} was replaced after the optimizer was "
-                "built, as load_state_dict(assign=True) does. The optimizer still has the old "
-                "tensor, so the new one is neither averaged nor trained. Build the optimizer "
-                "afterwards."
-            )
-
-    def means_to_grad(self) -> None:
-        """A rank that owns everything has whole gradients, so they can go back into `.grad`."""
-        while self.means and not self.layout.sharded:
-            piece, mean = self.means.popitem()
-            self.add_to_grad(piece.parameter, mean)
-
-    def add_to_grad(self, index: int, vector: Tensor) -> None:
-        """Make `vector` a parameter's `.grad`, and add in any that it has."""
+    def set_gradient(self, index: int, vector: Tensor, note: Any = None) -> None:
+        """Make `vector` a parameter's `.grad`. `note` is the exchange's, about that gradient."""
         p = self.params[index]
-        gradient = vector.view(p.shape)
+        gradient = vector.to(self.gradient_dtype(index)).view(p.shape)
         if not p.is_contiguous():  # fused optimizers need a gradient in its parameter's layout
-            gradient = torch.empty_like(p).copy_(gradient)
-        p.grad = gradient if p.grad is None else gradient.add_(p.grad)
+            gradient = torch.empty_like(p, dtype=gradient.dtype).copy_(gradient)
+        p.grad = narrow = self.state.as_grad(index, gradient.to(p.dtype), note)
+        if gradient.dtype != p.dtype:
+            narrow.data = gradient  # since `.grad = ` refuses another dtype than the parameter's
 
-    def drop_means(self) -> None:
-        self.means, self.used, self._seen, self.unscale_by = {}, set(), {}, 1.0
-
-    def zero_grad(self, set_to_none: bool) -> None:
-        self.drop_means()
-        for p in self.params:
-            if p.grad is not None:
-                p.grad = None if set_to_none or self.has_only_shards else p.grad.detach().zero_()
-
-    def memory(self) -> dict[str, int]:
+    def memory(self, gradients: Iterable[Tensor]) -> dict[str, int]:
         slices = () if self.shards is None else self.shards.tensors()
         masters = () if self.masters is None else self.masters.tensors()
         return {
             "parameters": held_bytes(*self.everything().values(), *slices),
-            "gradients": held_bytes(*(g for g in self.held_gradients() if not g.is_sparse)),
+            "gradients": held_bytes(*(g for g in gradients if not g.is_sparse)),
             "state": held_bytes(*tensors_in(self.rule.state), *self.state.tensors(), *masters),
         }
-
-    def held_gradients(self) -> list[Tensor]:
-        return [*(p.grad for p in self.params if p.grad is not None), *self.means.values()]
 
 
 def headroom(world_size: int) -> int:

@@ -11,6 +11,7 @@ from course_lib.memory import tensors_in
 from course_lib.optimizers.exchanges.exchange import Exchange
 from course_lib.optimizers.exchanges.replica import Replica
 from course_lib.optimizers.rules.masters import Masters
+from course_lib.optimizers.rules.torch_rule import TorchRule
 from course_lib.optimizers.saved import PLAIN, snapshot
 
 
@@ -30,6 +31,21 @@ class ExchangeState:
 
     def grow(self) -> None:
         """Parameters have been added or unfrozen."""
+
+    # Only compression, which has a residual for each gradient, needs the next four.
+
+    def as_grad(self, index: int, mean: Tensor, note: Any) -> Tensor:
+        """The tensor that is to be `.grad`. `note` is what the exchange noted as it reduced it."""
+        return mean
+
+    def note_of(self, gradient: Tensor | None) -> Any:
+        """Undo `as_grad`, for a gradient that is about to be reduced again."""
+
+    def unscale(self, scale: float, overflowed: bool) -> None:
+        """The gradients have just been divided by this loss scale."""
+
+    def forget_gradients(self) -> None:
+        """They have been used or discarded, or a new backward pass is beginning."""
 
     def tensors(self) -> Iterable[Tensor]:
         """What `memory()` should count."""
@@ -105,6 +121,12 @@ def start_replica(replica: Replica, exchange: Exchange) -> None:
     replica.state = StateDict(weakly, exchange)
     replica.masters = None  # first, so that the old ones are freed
     replica.masters = Masters(weakly, replica.layout.sharded) if replica.master_weights else None
+    if replica.masters and not (replica.layout.sharded or isinstance(replica.rule, TorchRule)):
+        raise TypeError(
+            f"Under the layout Replicated, {type(replica.rule).__name__} steps the parameters "
+            "themselves, so its 16-bit parameters cannot have master weights. Write it as a "
+            "torch.optim class, or pass master_weights=False."
+        )
     replica.rule.start()
     exchange.start(weakly)
     for group in replica.groups:

@@ -93,7 +93,7 @@ def describe(replica: Replica, collectives: Algorithm | None) -> Facts:
     settings |= replica.exchange.shared_settings() | vars(replica.layout) | replica.rule.settings
     for number, group in enumerate(replica.groups):
         settings |= {f"group {number}'s {key}": v for key, v in hyperparameters(group).items()}
-    settings["master_weights"] = replica.master_weights
+    settings |= {"master_weights": replica.master_weights, "param_dtype": replica.param_dtype}
     settings.pop("device", None)  # each rank may have a GPU of its own
     if replica.shards is not None:
         settings |= replica.shards.settings | {"units": None}

@@ -7,7 +7,6 @@ wrapper does no harm until it runs, so that is when we object.
 """
 
 import gc
-import warnings
 import weakref
 from collections.abc import MutableMapping
 from functools import cache
@@ -79,11 +78,6 @@ class DdpGuard:
         exchange, theirs = self._replica.exchange, set(global_ranks(wrapper.process_group))
         both_reduce = len(theirs & self._ranks) > 1  # and not DDP within nodes, us across them
         cause = "This model is being run through DistributedDataParallel (DDP), but its optimizer"
-        if exchange.takes_gradients and len(theirs | self._ranks) > 1:
-            raise RuntimeError(
-                f"{cause} also takes the gradients during backward, so DDP would find some missing "
-                f"and set them to zero. {_CURE}"
-            )
         if exchange.in_backward and len(theirs | self._ranks) > 1:
             raise RuntimeError(
                 f"{cause} also sends the gradients during backward, while DDP is rewriting them. "
@@ -94,12 +88,6 @@ class DdpGuard:
                 f"{cause} needs each rank's own gradient, which DDP would replace by the mean. "
                 f"{_CURE} If that is what you mean it to do, call "
                 "course_lib.optimizers.allow_ddp(wrapper)."
-            )
-        if both_reduce or theirs == self._ranks:
-            warnings.warn(
-                f"{cause} communicates by itself, so DDP only adds to the traffic. {_CURE}",
-                RuntimeWarning,
-                stacklevel=2,
             )
 
 

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from course_lib.optimizers.exchanges.exchange import Exchange
 from course_lib.optimizers.layouts.groups import locate
 from course_lib.optimizers.layouts.layout import Layout
+from course_lib.optimizers.rules.masters import SIXTEEN_BITS
 
 
 def check_model(model: nn.Module, accepts_ddp: bool) -> None:
@@ -26,9 +28,15 @@ def check_model(model: nn.Module, accepts_ddp: bool) -> None:
         raise ValueError("The model has lazy modules. Run one forward pass to give them shapes.")
 
 
-def check_parts(exchange: Exchange, layout: Layout, master_weights: bool) -> None:
-    if not isinstance(master_weights, bool):
-        raise TypeError(f"master_weights must be True or False, not {master_weights!r}.")
+def check_parts(
+    exchange: Exchange, layout: Layout, master_weights: bool | None, param_dtype: torch.dtype | None
+) -> None:
+    if not isinstance(master_weights, bool | None):
+        raise TypeError(f"master_weights must be True, False or None, not {master_weights!r}.")
+    if param_dtype not in (None, *SIXTEEN_BITS):
+        raise ValueError(
+            f"param_dtype must be None, torch.bfloat16 or torch.float16, not {param_dtype!r}."
+        )
     if not isinstance(layout, Layout):
         raise TypeError(
             f"layout must be an instance of a Layout, such as Sharded(), not {layout!r}."

@@ -1,9 +1,9 @@
 """Check that the weights still suit a sharded layout, in which each element has one owner."""
 
-import warnings
 from collections.abc import Mapping
-from itertools import pairwise
+from itertools import islice, pairwise
 
+import torch
 from torch import Tensor
 
 from course_lib.optimizers.layouts.parameters import Parameters
@@ -35,17 +35,18 @@ def check_shardable(replica: Parameters) -> None:
 def check_not_aliased(params: Mapping[str, Tensor]) -> None:
     """Two owners would step the same memory, and the all-gather would keep only one's result."""
     spans = sorted((_span(p), name) for name, p in params.items() if p.numel() and not p.is_meta)
-    for ((device, _, end), first), ((next_device, start, _), second) in pairwise(spans):
-        if device == next_device and start < end:
-            problem = (
-                f"{first} and {second} are two parameters in the same memory, so their owners' "
-                "steps would overwrite each other. To tie weights, give both modules one "
-                "Parameter, as in `head.weight = embedding.weight`, before building the optimizer."
-            )
-            if all(_is_dense(params[name]) for name in (first, second)):
-                raise RuntimeError(problem)
+    for place, ((device, _, end), first) in enumerate(spans):
+        for (next_device, start, _), second in islice(spans, place + 1, None):
+            if device != next_device or start >= end:
+                break
             # Views with gaps, such as a matrix's columns, can interleave and share no element.
-            warnings.warn(f"If they share elements: {problem}", RuntimeWarning, stacklevel=2)
+            if torch.isin(_addresses(params[first]), _addresses(params[second])).any():
+                raise RuntimeError(
+                    f"{first} and {second} are two parameters in the same memory, so their owners' "
+                    "steps would overwrite each other. To tie weights, give both modules one "
+                    "Parameter, as in `head.weight = embedding.weight`, before building the "
+                    "optimizer."
+                )
 
 
 def _span(p: Tensor) -> tuple[str, int, int]:
@@ -53,6 +54,8 @@ def _span(p: Tensor) -> tuple[str, int, int]:
     return str(p.device), p.data_ptr(), p.data_ptr() + (last + 1) * p.itemsize
 
 
-def _is_dense(p: Tensor) -> bool:
+def _addresses(p: Tensor) -> Tensor:
     _, start, end = _span(p)
-    return end - start == p.nbytes
+    return (
+        torch.arange(start, end, p.itemsize, device="cpu").as_strided(p.shape, p.stride()).flatten()
+    )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from course_lib.optimizers.layouts.buckets import LARGE_BYTES, fill_buckets
+from course_lib.optimizers.layouts.buckets import LARGE_BYTES, fill_buckets, part_of
 from course_lib.optimizers.layouts.parameters import Parameters, Slices
 from course_lib.optimizers.layouts.pieces import Bucket, Slice
 
@@ -45,3 +45,17 @@ class Replicated(Layout):
             Bucket(own, [[Slice.of(i, replica.params[i]) for i in own]] * replica.world_size)
             for own in fill_buckets(replica.params, limit, indices)
         ]
+
+
+@dataclass(frozen=True)
+class FewBuckets(Replicated):
+    """By default a bucket is a quarter of the gradient, from 1 MiB to 25 MiB.
+
+    Compression and AdaCons work bucket by bucket, and all but the last can travel during backward.
+    More buckets would overlap a little better, but each has a cost, and they would save no memory.
+    """
+
+    def buckets_for(self, replica: Parameters, indices: Sequence[int]) -> list[Bucket]:
+        quarter = part_of(sum(replica.params[index].nbytes for index in replica.trainable), 4)
+        limit = quarter if self.bucket_bytes is None else self.bucket_bytes
+        return Replicated(limit).buckets_for(replica, indices)

@@ -33,6 +33,10 @@ class Slices:
         """What `memory()` should count, besides the parameters that are whole."""
         return self.slices.values()
 
+    def convert(self, p: Tensor, dtype: torch.dtype) -> Tensor:
+        """Give one of these parameters another dtype, and return its slice as it was."""
+        raise NotImplementedError
+
 
 class Parameters:
     """The parameters that one rank trains, and the buckets that they have been assigned to.
@@ -50,6 +54,7 @@ class Parameters:
             of their groups.
         trainable: the indices of those that the layout has assigned.
         shapes: their shapes at that time.
+        in_float32: what `param_dtype` has just rounded, until the master weights have taken it.
     """
 
     def __init__(
@@ -65,12 +70,14 @@ class Parameters:
 
         self.groups: list[Group] = []
         self.params: list[Tensor] = []
+        self.index_of: dict[Tensor, int] = {}
         self.names: list[str] = []
         self.group_of: list[int] = []
         self.trainable: list[int] = []
         self.shapes: dict[int, torch.Size] = {}
         self.buckets: list[Bucket] = []
         self.shards: Slices | None = None
+        self.in_float32: dict[Tensor, Tensor] = {}
         self._places: list[int] = []  # each parameter's place in the model
 
     @property
@@ -125,6 +132,7 @@ class Parameters:
         for p, (place, name) in zip(
             group["params"], locate(self.model, group, len(self.params)), strict=True
         ):
+            self.index_of[p] = len(self.params)
             self.params.append(p)
             self.names.append(name)
             self.group_of.append(len(self.groups))

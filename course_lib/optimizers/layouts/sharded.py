@@ -1,7 +1,7 @@
 """ZeRO's layouts: even slices of each bucket, or whole tensors."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from torch import Tensor
@@ -14,7 +14,9 @@ from course_lib.optimizers.layouts.pieces import Bucket, Slice
 
 Partition = Literal["flat", "tensor"]
 
-_SMALLEST_DEFAULT_BYTES = 64 * 1024
+# Each message has a fixed cost, which small buckets would make most of a small model's step. But a
+# bucket cannot leave until it is full, so on a slow link large ones leave the link idle.
+LEAST_BYTES, LEAST_BYTES_TO_OVERLAP = 2 * 2**20, 2**20
 
 
 @dataclass(frozen=True)
@@ -23,20 +25,19 @@ class Sharded(Layout):
 
     partition: Partition = "flat"
     bucket_bytes: float | None = None
+    least_bytes: int = field(default=LEAST_BYTES, kw_only=True)  # of a bucket, by default
 
     def buckets_for(self, replica: Parameters, indices: Sequence[int]) -> list[Bucket]:
         params, limit = replica.params, self.bucket_bytes
         if limit is None:
-            limit = default_bucket_bytes(sum(params[i].nbytes for i in replica.trainable))
+            total = sum(params[index].nbytes for index in replica.trainable)
+            limit = default_bucket_bytes(total, self.least_bytes)
         return lay_out(params, indices, self.partition, limit, replica.emptiest_ranks())
 
 
-def default_bucket_bytes(gradient_bytes: int) -> int:
-    """A sixteenth of the gradient, within limits.
-
-    About three buckets are alive at once, so a fixed 25 MiB would save a small model nothing.
-    """
-    return part_of(gradient_bytes, 16, _SMALLEST_DEFAULT_BYTES)
+def default_bucket_bytes(gradient_bytes: int, least: int = LEAST_BYTES) -> int:
+    """A sixteenth of the gradient, from `least` up to 25 MiB. About three are alive at once."""
+    return part_of(gradient_bytes, 16, least)
 
 
 def lay_out(

@@ -23,11 +23,6 @@ def rule_for(rule: Any, keywords: Mapping[str, Any]) -> Callable[[Owner], Rule]:
     def build(replica: Owner) -> Rule:
         _check_meant_for(rule, keywords)
         if isinstance(rule, type) and issubclass(rule, Rule):
-            if replica.master_weights and not replica.layout.sharded:
-                raise TypeError(
-                    f"Under the layout Replicated, {rule.__name__} steps the parameters, "
-                    "so it cannot be given master weights. Write it as a torch.optim class."
-                )
             try:
                 inspect.signature(rule).bind(replica, **keywords)
             except TypeError as error:

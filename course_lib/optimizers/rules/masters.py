@@ -35,22 +35,33 @@ class Masters:
         self.of_parameter: dict[int, Tensor] = {}
         self.grow()
 
-    def grow(self) -> None:
-        """Copy any 16-bit parameters that have been assigned since the last call."""
+    def __bool__(self) -> bool:
+        return bool(self.indices)
+
+    def grow(self) -> bool:
+        """Copy any parameters that have 16 bits and no masters yet. Returns whether there were."""
         replica, new = self.replica, self._in_sixteen_bits() - self.indices
         self.indices |= new
-        if self.sharded:
-            own = replica.weights_of([piece for piece in replica.owned if piece.parameter in new])
-            self.of_piece |= {piece: weights.float() for piece, weights in own.items()}
-        else:
-            self.of_parameter |= {i: replica.params[i].detach().float() for i in sorted(new)}
+        exact = {i: replica.in_float32.pop(replica.params[i], None) for i in sorted(new)}
+        if not self.sharded:
+            for index, values in exact.items():
+                own = replica.params[index].detach() if values is None else values
+                self.of_parameter[index] = own.float()
+        elif new:
+            own_pieces = replica.weights_of(p for p in replica.owned if p.parameter in new)
+            for piece, weights in own_pieces.items():
+                if (values := exact[piece.parameter]) is not None:
+                    is_slice = replica.params[piece.parameter] in replica.slices
+                    weights = values if is_slice else piece.take(values.reshape(-1))
+                self.of_piece[piece] = weights.to(torch.float32, copy=True)
+        return bool(new)
 
     def tensors(self) -> list[Tensor]:
         return [*self.of_piece.values(), *self.of_parameter.values()]
 
     def follow(self, weights: Mapping[Piece, Tensor] | None = None) -> None:
         """Where a weight is no longer its master rounded, someone has set it, and it wins."""
-        for index in self._in_sixteen_bits() ^ self.indices:
+        for index in (i for i in self.indices if self.replica.params[i].dtype not in SIXTEEN_BITS):
             raise RuntimeError(
                 f"{self.replica.names[index]} has become {self.replica.params[index].dtype} since "
                 "this optimizer made its master weights. Convert the model before building it."

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor, nn
 
 from course_lib.optimizers.layouts.checks import check_shardable
@@ -16,10 +17,12 @@ class Owner(Parameters):
     """The parameters under a layout, which has given this rank some pieces of them to update.
 
     Attributes:
-        means: the mean gradients that have arrived, of the pieces that it owns.
-        used: the parameters that had a gradient on any rank.
-        unscale_by: what the gradients of master weights are still to be multiplied by.
+        master_weights: whether 16-bit parameters, if there are any, have them.
+        means: during a step, the mean gradient of each owned piece that has one.
     """
+
+    master_weights: bool
+    param_dtype: torch.dtype | None
 
     def __init__(
         self,
@@ -28,32 +31,25 @@ class Owner(Parameters):
         world_size: int,
         ranks_per_node: int | None,
         layout: Layout,
-        master_weights: bool,
     ) -> None:
         super().__init__(model, rank, world_size, ranks_per_node)
-        self.layout, self.master_weights = layout, master_weights
+        self.layout = layout
         self.masters: Masters | None = None
         self.means: dict[Piece, Tensor] = {}
-        self.used: set[int] = set()
-        self.unscale_by = 1.0
         self._addresses: list[int] = []
         self._notices: list[str] = []
 
     @property
     def stepped(self) -> list[Tensor]:
         """Where every rank owns everything: by index, each parameter, or its master weights."""
-        if self.masters is None:
+        if not self.masters:
             return self.params
         return [self.masters.of_parameter.get(index, p) for index, p in enumerate(self.params)]
 
     def gradient_of(self, piece: Piece) -> Tensor | None:
         """An owned piece's mean gradient, as a vector. None means that no rank had one."""
-        mean = self.means.get(piece) if piece.parameter in self.used else None
-        return self.widen(mean) if mean is not None and self.has_master(mean) else mean
-
-    def widen(self, gradient: Tensor) -> Tensor:
-        """A 16-bit gradient as its master weights need it: in float32, with no loss scale."""
-        return gradient.float() if self.unscale_by == 1 else gradient.float().mul_(self.unscale_by)
+        mean = self.means.get(piece)
+        return mean.float() if mean is not None and self.has_master(mean) else mean
 
     def has_master(self, tensor: Tensor) -> bool:
         return self.master_weights and tensor.dtype in SIXTEEN_BITS
@@ -64,13 +60,13 @@ class Owner(Parameters):
 
         Afterwards the masters are rounded to 16 bits, into the weights.
         """
-        if (masters := self.masters) is None:
+        if not (masters := self.masters):
             yield weights
             return
         masters.follow(weights)
         for index, master in masters.of_parameter.items():
             gradient = self.params[index].grad
-            master.grad = None if gradient is None else self.widen(gradient)
+            master.grad = None if gradient is None else gradient.float()
         try:
             yield {**weights, **masters.of_piece}
         finally:

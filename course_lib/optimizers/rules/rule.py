@@ -62,6 +62,10 @@ class Rule:
         """
         raise NotImplementedError
 
+    def key_in_state(self, index: int) -> Any:
+        """What `optimizer.state[p]` stands for in `state`."""
+        return self.replica.params[index]
+
     def local_state(self) -> Entries:
         """A copy of this rank's state, on the CPU, for inspection."""
         return as_held(self.own_parts())

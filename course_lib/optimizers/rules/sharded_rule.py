@@ -1,6 +1,6 @@
 """A `torch.optim` class as the rule of ZeRO, under which it steps only a rank's own slices."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -66,6 +66,13 @@ class ShardedTorchRule(TorchRule):
         finally:
             self._let_go(self.views)
 
+    def key_in_state(self, index: int) -> Any:
+        raise RuntimeError(
+            f"optimizer.state has no entry for {self.replica.names[index]}, because under Zero "
+            "each rank has the state of its own pieces. Read the state with "
+            "state_dict(all_ranks=True), and set it with load_state_dict()."
+        )
+
     def own_parts(self) -> Entries:
         entries: Entries = {}
         for view in (view for view in self.views if self.state.get(view.tensor)):
@@ -97,15 +104,14 @@ class ShardedTorchRule(TorchRule):
                 weights[piece] if masters is None else masters.of_piece.get(piece, weights[piece])
             )
             for part in self.fit_cache(piece):
-                views.append(_View(_View(vector, part, piece).of(vector), part, piece))
+                views.append(_View(_View(vector, part, piece).of(vector).detach(), part, piece))
         yield views
         self._let_go(views)
 
     def _let_go(self, views: Sequence[_View]) -> None:
+        """Between steps they show nothing, so any other alias of a weight is the caller's."""
         for view in views:
-            view.tensor.grad = None
-            if not self.replica.params[view.piece.parameter].is_contiguous():
-                view.tensor.data = view.tensor.new_empty(0)  # it shows a copy of the parameter
+            view.tensor.grad, view.tensor.data = None, view.tensor.new_empty(0)
 
     def fit_cache(self, piece: Piece) -> list[Slice]:
         """Cut a large piece further on the CPU, if the layout may cut through tensors.
@@ -153,9 +159,6 @@ class ShardedTorchRule(TorchRule):
             }
             for view in views
         ]
-
-    def _kept_apart(self) -> Iterable[int]:
-        return range(len(self.replica.params))
 
 
 def _tensors(views: Sequence[_View]) -> Tensors:

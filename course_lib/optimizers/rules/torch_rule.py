@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -61,7 +61,6 @@ class TorchRule(Rule):
 
     def call(self, weights: Mapping[Piece, Tensor], method: str, /, *args: Any, **kw: Any) -> Any:
         """Call one of the inner optimizer's methods, with the groups' present hyperparameters."""
-        self._warn_if_state_was_asked_for()
         pairs = list(zip(self.replica.groups, self.inner.param_groups, strict=True))
         for group, inner_group in pairs:
             inner_group.update(hyperparameters(group))
@@ -70,6 +69,9 @@ class TorchRule(Rule):
             group.update(hyperparameters(inner_group))
         return result
 
+    def key_in_state(self, index: int) -> Any:
+        return self.replica.stepped[index]
+
     def own_parts(self) -> Entries:
         params = enumerate(self.replica.stepped)
         return {index: dict(self.state[p]) for index, p in params if self.state.get(p)}
@@ -77,24 +79,6 @@ class TorchRule(Rule):
     def prepare_load(self, saved: Mapping[str, Any]) -> Callable[[], None]:
         inner = self._load(list(enumerate(self.replica.stepped)), snapshot(saved["state"]), saved)
         return lambda: self._adopt(inner)
-
-    def _warn_if_state_was_asked_for(self) -> None:
-        """`state[p]` makes an empty entry, as it does in any optimizer, and so leaves a trace."""
-        if asked := [
-            i
-            for i in self._kept_apart()
-            if self.state.pop(self.replica.params[i], None) is not None
-        ]:
-            self.replica.warn_after_step(
-                f"optimizer.state[{self.replica.names[asked[0]]}] was read or edited, but under "
-                "Zero, or with master weights, it is empty and the step ignores it: the state "
-                "belongs to the pieces or the copies that are stepped. Read the state with "
-                "state_dict(all_ranks=True), and set it with load_state_dict()."
-            )
-
-    def _kept_apart(self) -> Iterable[int]:
-        """The parameters whose state is not kept under the parameter itself."""
-        return () if self.replica.masters is None else self.replica.masters.indices
 
     def _adopt(self, inner: Optimizer) -> None:
         self.inner, self.state, self.defaults = inner, inner.state, inner.defaults

@@ -1,102 +1,129 @@
-"""Cut up a model when a stage 3 optimizer is built, and give values to one on the meta device.
+"""Cut up a model when a stage 3 optimizer is built.
 
-A tensor on the meta device has a shape and no values, so a model of any size can be built there.
-Its units are then made real one at a time, initialized, and cut up, so no rank holds it whole.
+A model on the meta device is made real one unit at a time, initialized, and cut up, so that no rank
+holds it whole. If a parent's turn then comes back to a unit's weights, that unit is gathered again.
 """
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from course_lib.collectives.background import wait
+from course_lib.collectives.trace import unrecorded
 from course_lib.optimizers.exchanges.ranks import Ranks
-from course_lib.optimizers.exchanges.replica import Replica
-from course_lib.optimizers.stage3.freed import make_ordinary
-from course_lib.optimizers.stage3.layout import ByUnit
-from course_lib.optimizers.stage3.shards import Shards
-from course_lib.torch_internals import PRIVATE_RESET, version_of
+from course_lib.optimizers.layouts.unread import read_by
+from course_lib.optimizers.stage3.freed import FreedParameter
+from course_lib.optimizers.stage3.initial_values import InitialValues
+from course_lib.optimizers.stage3.lockstep import lockstep_of, shards_of
+from course_lib.torch_internals import has_alias
 
 
 @torch.no_grad()
 def cut_up(ranks: Ranks) -> None:
     """Leave each rank with its slices of rank 0's weights."""
-    builders = [_Builder(replica) for replica in ranks.replicas]
-    devices = [own.shards.device for own in builders[:1] if own.shards.device.type == "cuda"]
+    builder = _Builder(ranks)
     try:
-        for steps in zip(*(builder.steps() for builder in builders), strict=True):
-            # Real ranks each have their own generator, so simulated ones draw the same numbers.
-            for builder, (module, _) in reversed(list(zip(builders, steps, strict=True))):
-                with nullcontext() if builder is builders[0] else torch.random.fork_rng(devices):
-                    builder.initialize(module)
-            if (unit := steps[0][1]) is not None:
-                for builder in builders:
-                    builder.check(builder.shards.units[unit].params)
-                ranks.copy_from_rank_0([own.shards.units[unit].params for own in builders])
-                for builder in builders:
-                    builder.shards.free(unit)
-        for builder in builders:
-            builder.check(list(builder.unchecked))
-    except BaseException:
-        for builder in builders:
-            builder.undo()
+        builder.run()
+    except Exception:
+        builder.undo()
         raise
+    finally:
+        for p in (p for shards in builder.shards for p in shards.params):
+            vars(p).pop("builder", None)
+            p.__class__ = FreedParameter if isinstance(p, FreedParameter) else nn.Parameter
+
+
+class _Revisitable(FreedParameter):
+    builder: "_Builder"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        read = list(read_by(func, args, kwargs))
+        if first := next(([tensor] for tensor in read if isinstance(tensor, cls)), None):
+            first[0].builder.revisit(read)
+        return nn.Parameter.__torch_function__(func, types, args, kwargs or {})
 
 
 class _Builder:
-    def __init__(self, replica: Replica) -> None:
-        assert isinstance(replica.shards, Shards) and isinstance(replica.layout, ByUnit)
-        self.model, self.shards = replica.model, replica.shards
-        self.reset: Callable[[nn.Module], Any] = replica.layout.initialize or _reset
-        everything = [*self.model.named_parameters(), *self.model.named_buffers()]
-        self.names = {tensor: name for name, tensor in everything if tensor.is_meta}
-        self.originals: dict[Tensor, Tensor] = {}  # the meta tensors that have been swapped out
-        self.unchecked: dict[Tensor, int] = {}  # with how often each had been written to
+    """For the ranks in this process. Units are given by number."""
 
-    def steps(self) -> Iterator[tuple[nn.Module, int | None]]:
-        """Each module, children first, with its number if it is a unit."""
-        numbers = {unit.module: n for n, unit in enumerate(self.shards.units)}
-        for module in dict.fromkeys(_children_first(self.model)):
-            yield module, numbers.get(module)
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks, self.shards, self.lockstep = ranks, shards_of(ranks), lockstep_of(ranks)
+        self.values = [
+            InitialValues(replica.model, vars(replica.layout)["initialize"], replica.device)
+            for replica in ranks.replicas
+        ]
+        self.unit_of = {p: n for own in self.shards for p, n in own.unit_of.items()}
+        self.cut: set[int] = set()
+        self.revisited: list[int] = []
 
-    def initialize(self, module: nn.Module) -> None:
-        if not self.names:
-            return
-        own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        for tensor in (tensor for tensor in own if tensor.is_meta):
-            self._make_real(tensor)
-        if any(tensor in self.names for tensor in own):
-            self.reset(module)
+    def run(self) -> None:
+        first = self.shards[0]
+        numbers = {unit.module: number for number, unit in enumerate(first.units)}
+        devices = [first.device] if first.device.type == "cuda" else []
+        orders = [dict.fromkeys(_children_first(own.model)) for own in self.ranks.replicas]
+        for modules in zip(*orders, strict=True):
+            # Real ranks each have their own generator, so simulated ones draw the same numbers.
+            for r in reversed(range(len(modules))):
+                with torch.random.fork_rng(devices) if r else nullcontext():
+                    self.values[r].initialize(modules[r])
+            self._leave(self.revisited)
+            if modules[0] in numbers:
+                self._cut(numbers[modules[0]])
+        for own in self.values:
+            own.inspect(tensor for tensor in own.names if tensor not in self.unit_of)
+            for problem in own.problems.values():
+                raise ValueError(problem)
 
-    def check(self, tensors: list[Tensor]) -> None:
-        """A tensor that nothing has initialized is still NaN, or has never been written to."""
-        for tensor in (tensor for tensor in tensors if tensor in self.unchecked):
-            is_new = self.unchecked.pop(tensor) == version_of(tensor)
-            if tensor.isnan().any() if tensor.is_floating_point() else is_new:
-                raise ValueError(
-                    f"{self.names[tensor]} was on the meta device, and nothing gave it values. "
-                    "Give its module a reset_parameters() that writes to it in place, or pass "
-                    "initialize=, a function that does so for any module."
-                )
+    def revisit(self, tensors: Sequence[Tensor]) -> None:
+        """Make these whole. Simulated ranks take turns, so only a real one can leave others now."""
+        wanted = sorted({self.unit_of[tensor] for tensor in tensors if tensor in self.unit_of})
+        units = self.shards[0].units
+        unused = [n for n in self.revisited if not any(map(has_alias, units[n].params))]
+        with torch.no_grad():
+            self._leave([n for n in unused if n not in wanted and self.ranks.overlaps])
+            for unit in (unit for unit in wanted if unit in self.cut):
+                self._gather(unit)
+                self.revisited.append(unit)
+                for own, shards in zip(self.values, self.shards, strict=True):
+                    own.protect(shards.units[unit].params)
 
     def undo(self) -> None:
-        """Put the model back on the meta device, so that the caller can try again."""
-        for tensor, original in self.originals.items():
-            if isinstance(tensor, nn.Parameter):
-                make_ordinary(tensor)
-            torch.utils.swap_tensors(tensor, original)
+        """Leave the model as it came, with any values that it had."""
+        for unit in sorted(self.cut):
+            if any(p not in self.values[0].names for p in self.shards[0].units[unit].params):
+                self._gather(unit)
+        for own in self.values:
+            own.undo()
 
-    def _make_real(self, tensor: Tensor) -> None:
-        """Swapping keeps the object, so tied weights stay tied, and groups still list it."""
-        blank = math.nan if tensor.is_floating_point() else 0
-        real = torch.full_like(tensor, blank, device=self.shards.device)
-        if isinstance(tensor, nn.Parameter):
-            real = nn.Parameter(real, tensor.requires_grad)
-        vars(real).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, real)
-        self.originals[tensor], self.unchecked[tensor] = real, version_of(tensor)
+    def _gather(self, unit: int) -> None:
+        with unrecorded():  # since the twins revisit at different times
+            for r, shards in enumerate(self.shards):
+                for operation in self.lockstep.gather(r, unit):
+                    wait(operation)
+                shards.show(unit)
+        self.cut.remove(unit)
+
+    def _leave(self, revisited: Sequence[int]) -> None:
+        for unit in list(revisited):
+            self.revisited.remove(unit)
+            with unrecorded():
+                self._cut(unit)
+
+    def _cut(self, unit: int) -> None:
+        by_rank = [shards.units[unit].params for shards in self.shards]
+        for own, params in zip(self.values, by_rank, strict=True):
+            own.restore(params)
+            own.inspect(params)
+        self.ranks.copy_from_rank_0(by_rank)
+        for shards, params in zip(self.shards, by_rank, strict=True):
+            shards.free(unit)
+            for p in params:
+                p.__class__, vars(p)["builder"] = _Revisitable, self
+        self.cut.add(unit)
 
 
 def _children_first(module: nn.Module) -> Iterator[nn.Module]:
@@ -104,9 +131,3 @@ def _children_first(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         yield from _children_first(child)
     yield module
-
-
-def _reset(module: nn.Module) -> None:
-    reset = getattr(module, "reset_parameters", None) or getattr(module, PRIVATE_RESET, None)
-    if reset is not None:
-        reset()

@@ -1,26 +1,21 @@
 """Keep a program from reading weights that have been freed.
 
-A freed parameter keeps its shape, but it has no values, and torch would crash on reading its empty
-storage. So it is given a class that refuses to be read. It is still the same object, so the model,
-its tied weights and the parameter groups still refer to it.
+A freed parameter keeps its shape, but it has no values. So it is given a class that refuses to be
+read. It is still the same object, so the model, its tied weights and the parameter groups still
+refer to it.
 """
 
-import weakref
+import gc
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
-# What can be asked of a tensor without reading its values.
-_HARMLESS = frozenset(
-    """
-    shape size dim ndim numel nelement __len__ stride is_contiguous dtype itemsize element_size
-    nbytes is_floating_point is_complex device get_device is_cpu is_cuda is_meta is_sparse layout
-    untyped_storage grad grad_dtype grad_fn is_leaf requires_grad requires_grad_ __hash__ __dir__
-    register_hook register_post_accumulate_grad_hook
-    new_empty new_zeros new_ones new_full empty_like zeros_like ones_like full_like randn_like
-    """.split()  # noqa: SIM905
-)
+from course_lib.optimizers.layouts.unread import read_by
+from course_lib.torch_internals import base_of, has_alias, references_to
 
 
 class FreedParameter(nn.Parameter):
@@ -30,68 +25,79 @@ class FreedParameter(nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in ("__get__", "__set__"):
-            name = getattr(func.__self__, "__name__", "")
-        # Those with one underscore are torch's own bookkeeping, such as a tensor's hooks.
-        is_bookkeeping = name.endswith("_hooks") or name == "_version"
-        if name in _HARMLESS or is_bookkeeping:
-            return nn.Parameter.__torch_function__(func, types, args, kwargs or {})
-        raise RuntimeError(explain(_name_of_first([*args, *(kwargs or {}).values()])))
+        for tensor in read_by(func, args, kwargs):
+            if isinstance(tensor, FreedParameter):
+                raise RuntimeError(explain(tensor.name_in_model))
+        return nn.Parameter.__torch_function__(func, types, args, kwargs or {})
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"FreedParameter({self.name_in_model}, shape={tuple(self.shape)})"
 
 
-class GatheredParameter(nn.Parameter):
-    """A parameter that is whole for now. It notes the aliases that `detach` and `data` hand out.
+class OutdatedView(Tensor):
+    """A view of a whole weight, which would not show what a step has since done to the slices."""
 
-    A logging hook may keep one of those, and then its storage must not be shrunk.
-    """
+    name_in_model: str
 
-    aliases: list[weakref.ref[Tensor]]
-
-    def detach(self) -> Tensor:
-        alias = super().detach()
-        self.aliases.append(weakref.ref(alias))
-        return alias
-
-    @property
-    def data(self) -> Tensor:
-        alias = Tensor.data.__get__(self)  # type: ignore[attr-defined]
-        self.aliases.append(weakref.ref(alias))
-        return alias
-
-    @data.setter
-    def data(self, values: Tensor) -> None:
-        Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in read_by(func, args, kwargs):
+            if isinstance(tensor, OutdatedView):
+                raise RuntimeError(
+                    f"This is a view of {tensor.name_in_model} from before the last step, and at "
+                    "stage 3 it does not follow the weight. To keep the values that it had, take "
+                    "its clone() while the weight is whole."
+                )
+        return nn.Parameter.__torch_function__(func, types, args, kwargs or {})
 
 
-def hollow_like(p: Tensor) -> Tensor:
+def hollow_like(p: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """One NaN, repeated to the shape of `p`, for a freed parameter to show.
 
     `torch.tensor(p)` and `torch.Tensor(p)` read a tensor without asking its class. They would
     crash the process if there were no storage at all, and NaN cannot be taken for a weight.
     """
-    return p.new_full((), torch.nan if p.is_floating_point() else 0).expand(p.shape)
+    return p.new_full((), torch.nan if p.is_floating_point() else 0, dtype=dtype).expand(p.shape)
 
 
-def point_at(p: Tensor, values: Tensor, kind: type[nn.Parameter], name: str) -> None:
-    """Make `p` a parameter of this kind, which shows the storage of `values`."""
+def mark_freed(p: Tensor, name: str, hollow: Tensor | None) -> None:
+    """With no `hollow`, it keeps its values, but only autograd can read them."""
     make_ordinary(p)
-    p.data = values
-    p.__class__ = kind
-    if kind is FreedParameter:
-        vars(p)["name_in_model"] = name
-    else:
-        vars(p)["aliases"] = []
+    if hollow is not None:
+        p.data = hollow
+    p.__class__ = FreedParameter
+    vars(p)["name_in_model"] = name
 
 
-def make_ordinary(p: Tensor) -> bool:
-    """Make `p` a plain parameter again. Returns whether an alias of it is still alive."""
+def make_ordinary(p: Tensor) -> None:
     p.__class__ = nn.Parameter
     vars(p).pop("name_in_model", None)
-    return any(alias() is not None for alias in vars(p).pop("aliases", ()))
+
+
+def is_referred_to(p: Tensor) -> bool:
+    """Whether a graph has saved the parameter itself, or there is a view of it.
+
+    Python has one reference, and so has the node that accumulates its gradient. If that node does
+    not exist, a view could pass for it, so where there may be a view we make it exist.
+    """
+    _node = get_gradient_edge(p) if p.requires_grad and has_alias(p) else None
+    return references_to(p) > 1 + p.requires_grad
+
+
+def python_references(p: Tensor) -> int:
+    """A saved-tensor hook of the model's own may keep the object, which torch does not count.
+
+    torch itself holds one while anything else of its own refers to the tensor.
+    """
+    return sys.getrefcount(p) - (references_to(p) > 1)
+
+
+def outdate_views(names: Mapping[Tensor, str]) -> None:
+    """torch does not list a tensor's views, so this looks through all objects. That is slow."""
+    for view in [own for own in gc.get_objects() if type(own) is Tensor] if names else ():
+        if (base := base_of(view)) is not None and base in names:
+            view.__class__ = OutdatedView
+            vars(view)["name_in_model"] = names[base]
 
 
 def explain(name: str) -> str:
@@ -101,11 +107,3 @@ def explain(name: str) -> str:
         "must enter. If the model reads it outside that unit's forward pass, leave the unit out of "
         "`units=`. To save the model, use course_lib.optimizers.save."
     )
-
-
-def _name_of_first(values: list[Any]) -> str:
-    for value in values:
-        for item in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(item, FreedParameter):
-                return item.name_in_model
-    return "A weight"

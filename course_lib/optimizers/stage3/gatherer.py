@@ -17,14 +17,9 @@ from typing import Any
 import torch
 
 from course_lib.collectives.background import Operation, wait
-from course_lib.optimizers.exchanges.ranks import Ranks, RealRank, SimulatedRanks
+from course_lib.optimizers.exchanges.ranks import Ranks
 from course_lib.optimizers.gradients.reducer import Reducer
-from course_lib.optimizers.stage3.lockstep import (
-    Event,
-    RealLockstep,
-    SimulatedLockstep,
-    out_of_step,
-)
+from course_lib.optimizers.stage3.lockstep import Event, lockstep_of, out_of_step, shards_of
 from course_lib.optimizers.stage3.shards import Shards
 
 
@@ -33,20 +28,16 @@ class Gatherer:
 
     def __init__(self, ranks: Ranks, reducer: Reducer, prefetch: int) -> None:
         self.ranks, self.reducer, self.prefetch = ranks, reducer, prefetch
-        shards = [own.shards for own in ranks.replicas if isinstance(own.shards, Shards)]
-        self.lockstep: RealLockstep | SimulatedLockstep
-        if isinstance(ranks, RealRank):
-            self.lockstep = RealLockstep(shards[0], ranks.group)
-        else:
-            assert isinstance(ranks, SimulatedRanks)
-            self.lockstep = SimulatedLockstep(shards, ranks.group)
-        self.schedules = [Schedule(self, number, own) for number, own in enumerate(shards)]
+        self.lockstep = lockstep_of(ranks)
+        self.schedules = [
+            Schedule(self, number, own) for number, own in enumerate(shards_of(ranks))
+        ]
 
     def reset(self) -> None:
         """The ranks have fallen out of step. Let what is travelling arrive, and start afresh."""
         with self.working():
             self.lockstep.reset()
-            self.ranks.finish_buckets()
+            self.reducer.finish_buckets()
             for schedule in self.schedules:
                 schedule.reset()
 
@@ -61,14 +52,12 @@ class Schedule:
 
     Attributes:
         events: those of the pass that is under way.
-        in_graph: the units whose weights autograd may have saved.
         whole: the units that the model can read.
     """
 
     def __init__(self, gatherer: Gatherer, local_rank: int, shards: Shards) -> None:
         self.gatherer, self.local_rank, self.shards = gatherer, local_rank, shards
         self.events: list[Event] = []
-        self.in_graph: set[int] = set()
         self.whole: set[int] = set()
         self.on_reset: Any = None
         self._arriving: dict[int, list[Operation[None]]] = {}
@@ -98,7 +87,6 @@ class Schedule:
                 self._start(unit)
                 self._finish(unit)
         self.shards.release()
-        self.in_graph.clear()  # a graph keeps the whole weights that it has saved
 
     def free_all(self) -> None:
         with self.gatherer.working():
@@ -120,9 +108,9 @@ class Schedule:
 
         # 2. Send the finished gradients to their owners, once the earlier ones have been freed.
         if event.finished:
-            self.gatherer.ranks.finish_buckets()
+            self.gatherer.reducer.finish_buckets()
         for unit in event.finished:
-            self.gatherer.reducer.send(self.local_rank, set(self.shards.units[unit].params))
+            self.gatherer.reducer.leave_unit(self.local_rank, set(self.shards.units[unit].params))
 
         # 3. Gather the units that are needed now, and start on those that come next.
         for unit in (*event.whole, *coming):
@@ -144,7 +132,7 @@ class Schedule:
     def _free(self, unit: int) -> None:
         self._finish(unit)
         self.whole.remove(unit)
-        self.shards.free(unit, unit in self.in_graph)
+        self.shards.free(unit)
 
     def _check_reports(self, expected: Event | None = None) -> None:
         reports = self.gatherer.lockstep.reports()

@@ -11,6 +11,7 @@ from torch import nn
 from course_lib.optimizers.layouts.parameters import Parameters
 from course_lib.optimizers.layouts.pieces import Bucket
 from course_lib.optimizers.layouts.sharded import Sharded
+from course_lib.optimizers.stage3.initial_values import check_can_initialize
 from course_lib.optimizers.stage3.shards import Shards
 from course_lib.optimizers.stage3.units import repeated_blocks
 
@@ -27,6 +28,7 @@ class ByUnit(Sharded):
     device: torch.device | str | None = None
 
     def cut_weights(self, replica: Parameters) -> Shards:
+        check_can_initialize(replica.model, self.initialize)
         limit = math.inf if self.bucket_bytes is None else self.bucket_bytes
         return Shards(replica, self.modules_of(replica), self.partition, limit, self.device)
 

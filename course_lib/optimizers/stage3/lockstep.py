@@ -19,6 +19,7 @@ from course_lib.collectives import RealGroup, SimulatedGroup, background, simula
 from course_lib.collectives.background import Operation
 from course_lib.collectives.flat import copy_into
 from course_lib.collectives.trace import unrecorded
+from course_lib.optimizers.exchanges.ranks import Ranks, RealRank, SimulatedRanks
 from course_lib.optimizers.stage3.shards import Shards
 
 Report = list[int]
@@ -138,6 +139,17 @@ class SimulatedLockstep:
         self._waiting: list[deque[Tensor]] = [deque() for _ in self.shards]
         self._gathers = [0] * len(self.shards)
         self._arrived = []
+
+
+def shards_of(ranks: Ranks) -> list[Shards]:
+    return [own.shards for own in ranks.replicas if isinstance(own.shards, Shards)]
+
+
+def lockstep_of(ranks: Ranks) -> RealLockstep | SimulatedLockstep:
+    if isinstance(ranks, RealRank):
+        return RealLockstep(shards_of(ranks)[0], ranks.group)
+    assert isinstance(ranks, SimulatedRanks)
+    return SimulatedLockstep(shards_of(ranks), ranks.group)
 
 
 def _slices_of(shards: Shards, unit: int, number: int) -> Tensor:

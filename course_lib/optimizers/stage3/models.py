@@ -33,12 +33,15 @@ class ShardedModels:
         for hooks in () if self.are_whole else self._hooks:
             hooks.meet(kind)
 
-    def refuse_if_whole(self, what: str) -> None:
+    def meet_to_change_slices(self, kind: Kind, what: str) -> None:
         if self.are_whole:
             raise RuntimeError(
                 f"At stage 3, {what} changes a rank's slices, which the whole weights would then "
                 "overwrite. Call it outside `with optimizer.gathered():`."
             )
+        self.meet(kind)
+        for hooks in self._hooks:
+            hooks.schedule.shards.drop_kept()
 
     def make_whole(self) -> None:
         """Leave ordinary models, with no hooks, which each rank can use or copy alone."""

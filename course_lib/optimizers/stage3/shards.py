@@ -3,6 +3,7 @@
 Nothing here communicates. Frozen weights are cut up too, since they take as much memory as any.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -11,17 +12,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from course_lib.collectives.background import Chunks
-from course_lib.memory import resize_storage
 from course_lib.optimizers.layouts.checks import check_not_aliased
 from course_lib.optimizers.layouts.parameters import Parameters, Slices
 from course_lib.optimizers.layouts.pieces import Bucket, Slice
 from course_lib.optimizers.layouts.sharded import Partition, lay_out
 from course_lib.optimizers.stage3.freed import (
-    FreedParameter,
-    GatheredParameter,
     hollow_like,
+    is_referred_to,
     make_ordinary,
-    point_at,
+    mark_freed,
+    outdate_views,
+    python_references,
 )
 from course_lib.optimizers.stage3.units import find_units
 
@@ -44,6 +45,7 @@ class Shards(Slices):
     ) -> None:
         model, self.rank, ours = replica.model, replica.rank, set(replica.params)
         self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
+        self.named = {name: p for p, name in self.names.items()}
         # A trainable parameter that we were not given may be another optimizer's, and stays whole.
         self.params: list[Tensor] = [
             p
@@ -52,6 +54,7 @@ class Shards(Slices):
         ]
         check_not_aliased({self.names[p]: p for p in self.params})
         self.units = find_units(model, modules, set(self.params))
+        self.unit_of = {p: number for number, unit in enumerate(self.units) for p in unit.params}
         self.settings = {
             f"what gathers {self.names[p]}": unit.name for unit in self.units for p in unit.params
         }
@@ -66,7 +69,10 @@ class Shards(Slices):
             p = self.params[piece.parameter]
             self.slices[p] = p.new_zeros(piece.numel, device=devices[p])
             self.starts[p] = piece.start
-        self._rooms: dict[Tensor, Tensor] = {}  # whole, or shrunk while a graph refers to them
+        self._rooms: dict[Tensor, Tensor] = {}  # for the weights that are on their way
+        self._shown: dict[Tensor, torch.UntypedStorage] = {}  # that of each whole weight
+        self._kept: set[Tensor] = set()  # freed, but with their values, since something needs them
+        self._references: dict[Tensor, int] = {}  # Python's to each, when it became whole
         self._hollow: dict[Tensor, Tensor] = {}  # what a freed parameter shows in place of values
         self._strides: dict[Tensor, tuple[int, ...]] = {}  # of each parameter while it is whole
         self._flat: dict[Tensor, Tensor] = {}  # where the weights that are on their way will land
@@ -94,11 +100,7 @@ class Shards(Slices):
     def make_room(self, unit: int) -> list[Chunks]:
         """Allocate a unit, and put this rank's slices into it. Returns each bucket, by owner."""
         for p in self.units[unit].params:
-            if p in self._rooms:
-                resize_storage(self._rooms[p], p.nbytes)
-            else:
-                self._rooms[p] = self.slices[p].new_empty_strided(p.shape, self._strides[p])
-            room = self._rooms[p]
+            room = self._rooms[p] = self.slices[p].new_empty_strided(p.shape, self._strides[p])
             self._flat[p] = room.view(-1) if room.is_contiguous() else room.new_empty(p.numel())
             self._own_part(p, self._flat[p]).copy_(self.slices[p])
         return [
@@ -109,34 +111,46 @@ class Shards(Slices):
     def show(self, unit: int) -> None:
         """The other ranks' slices have arrived, so the model may read this unit."""
         for p in self.units[unit].params:
-            room, flat = self._rooms[p], self._flat.pop(p)
+            room, flat = self._rooms.pop(p), self._flat.pop(p)
             if not room.is_contiguous():
                 room.copy_(flat.view(p.shape))
-            point_at(p, room, GatheredParameter, self.names[p])
+            make_ordinary(p)
+            if p not in self._kept:
+                self._references[p] = 0  # first, since the entry is one more
+                self._references[p] = python_references(p)
+            p.data, self._shown[p] = room, room.untyped_storage()
 
-    def free(self, unit: int, in_graph: bool = False) -> None:
-        """Keep only this rank's slices, with any change that was made to the whole weights.
-
-        Autograd saves views of the weights for backward. So where there is a graph, dropping our
-        reference would free nothing. We shrink the storage, and grow it again before backward.
-        """
+    def free(self, unit: int) -> None:
+        """Keep only this rank's slices, with any change that was made to the whole weights."""
         for p in self.units[unit].params:
-            has_alias = make_ordinary(p)
             self.slices[p].copy_(self._own_part(p, p.detach().reshape(-1)))
             if p not in self._hollow:
                 self._hollow[p] = hollow_like(p)
                 self._strides[p] = torch.empty_like(p, device="meta").stride()
-            point_at(p, self._hollow[p], FreedParameter, self.names[p])
-            if in_graph and not has_alias:
-                resize_storage(self._rooms[p], 0)
-            else:
-                self._rooms.pop(p, None)
+            self._shown.pop(p, None)
+            self._kept.discard(p)
+            if is_referred_to(p) or python_references(p) > self._references.get(p, math.inf):
+                self._kept.add(p)
+            mark_freed(p, self.names[p], None if p in self._kept else self._hollow[p])
+
+    def drop_kept(self) -> None:
+        """The slices are about to change, so whole values that were kept would be out of date."""
+        kept, self._kept = self._kept, set()
+        for p in kept:
+            make_ordinary(p)
+        outdate_views({p: self.names[p] for p in kept if p.requires_grad and is_referred_to(p)})
+        for p in kept:
+            mark_freed(p, self.names[p], self._hollow[p])
+
+    def convert(self, p: Tensor, dtype: torch.dtype) -> Tensor:
+        earlier, self.slices[p] = self.slices[p], self.slices[p].to(dtype)
+        self._hollow[p] = hollow_like(p, dtype)
+        mark_freed(p, self.names[p], self._hollow[p])
+        return earlier
 
     def release(self) -> None:
-        """All the units are whole. Leave them as ordinary parameters, with no tie to us."""
-        for p in self.params:
-            make_ordinary(p)
-        self._rooms.clear()
+        """All the units are whole. Leave them with no tie to us."""
+        self._shown = {}
 
     def changed(self) -> str | None:
         """The name of a whole parameter that no longer fits its slices, if there is one."""
@@ -145,12 +159,14 @@ class Shards(Slices):
                 return self.names[p]
         return None
 
-    def is_weight(self, tensor: Tensor, unit: int) -> bool:
-        """Whether `tensor` is one of this whole unit's weights, or a view of one."""
-        if isinstance(tensor, FreedParameter) or tensor.layout != torch.strided:
-            return False
+    def weight_behind(self, tensor: Tensor) -> Tensor | None:
+        """The whole weight that `tensor` is, or is a plain view of."""
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+        if not is_plain or tensor.is_conj() or tensor.is_neg() or tensor.is_nested:
+            return None
         storage = tensor.untyped_storage()
-        return any(storage is self._rooms[p].untyped_storage() for p in self.units[unit].params)
+        found = (p for p, own in self._shown.items() if own is storage and p.dtype == tensor.dtype)
+        return next(found, None)
 
     def tensors(self) -> Iterator[Tensor]:
         yield from self.slices.values()

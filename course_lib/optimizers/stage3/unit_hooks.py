@@ -3,10 +3,11 @@
 A hook before a unit's forward marks its entry. Autograd has no such hook for a module, so we put
 one on the nodes that made the unit's outputs, which are the first of the unit's nodes to run.
 Autograd runs the latest nodes first, so on entering one unit it has finished all that ran later.
+Backward may also come in by another way, as from a side loss. Then `saved_weights.py` tells us.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 from typing import Any
@@ -15,11 +16,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from course_lib.optimizers.gradients.reducer import after_backward
+from course_lib.optimizers.gradients.hooks import after_backward
 from course_lib.optimizers.stage3.freed import explain
 from course_lib.optimizers.stage3.gatherer import Schedule
 from course_lib.optimizers.stage3.lockstep import Event, Kind
-from course_lib.torch_internals import base_of, running_node
+from course_lib.optimizers.stage3.saved_weights import SavedWeights
+from course_lib.torch_internals import MODULE_CALL, base_of, running_node
 
 _HOOKED = "course_lib has hooked this node"
 
@@ -41,12 +43,16 @@ class UnitHooks:
         self.optimizer = optimizer  # it has the model's only weights, so the model keeps it alive
         self._handles: list[RemovableHandle] = []
         self._current: _Call | None = None  # the latest call that backward has entered
+        self._latest: dict[int, _Call] = {}  # each unit's
         schedule.on_reset = self._forget
         self._forget()
 
     def add(self) -> None:
         """Also hook each module that has some of a unit's weights, which may be called alone."""
-        unit_of = {p: number for number, unit in enumerate(self.units) for p in unit.params}
+        unit_of = self.schedule.shards.unit_of
+        saved = SavedWeights(self.schedule.shards, self._make_whole_for)
+        for module in (unit.module for unit in self.units):
+            vars(module)[MODULE_CALL] = partial(saved.run, getattr(module, MODULE_CALL))
         inside = [set(unit.module.modules()) for unit in self.units]
         for module in self.model.modules():
             numbers = {unit_of[p] for p in module.parameters() if p in unit_of}
@@ -65,6 +71,8 @@ class UnitHooks:
     def remove(self) -> None:
         while self._handles:
             self._handles.pop().remove()
+        for unit in self.units:
+            vars(unit.module).pop(MODULE_CALL, None)
 
     def meet(self, kind: Kind) -> None:
         """Check that the other ranks have come here too, and hold nothing but slices."""
@@ -74,7 +82,6 @@ class UnitHooks:
     def end_backward(self) -> None:
         if self._current is not None:
             finished = self._finished(self._held)
-            self.schedule.in_graph.clear()
             self._forget()
             self.schedule.reach(Event(Kind.END_BACKWARD, 0, (), finished), ends_pass=True)
 
@@ -103,16 +110,16 @@ class UnitHooks:
         self.schedule.reach(Event(kind, unit, self._whole(unit, *within)))
         self._running.append((module, unit, call))
         self._to_come[unit] += call.is_counted
-        if torch.is_grad_enabled():
-            self.schedule.in_graph.add(unit)
+        self._latest[unit] = call
 
     def _after(self, unit: int, module: nn.Module, _: Any, output: Any) -> None:
         if not self._running or self._running[-1][:2] != (module, unit):
             return  # `_before` has raised
         if (call := self._running.pop()[2]) is None:
             return
+        shards = self.schedule.shards
         for tensor in _tensors_in(output):
-            if unit in self.schedule.whole and self.schedule.shards.is_weight(tensor, unit):
+            if (p := shards.weight_behind(tensor)) is not None and shards.unit_of[p] == unit:
                 self._pinned.add(unit)
             # If a view is changed in place, its own node leaves the graph, but its base's stays.
             for made in (tensor, base_of(tensor)):
@@ -131,7 +138,17 @@ class UnitHooks:
             kept, self._pinned = (), set()
         self.schedule.reach(Event(Kind.END_FORWARD, 0, kept), ends_pass=True)
 
-    def _enter_backward(self, call: _Call, _: Any) -> None:
+    def _make_whole_for(self, p: Tensor) -> Callable[[], None]:
+        unit = self.schedule.shards.unit_of[p]
+        call = self._latest.get(unit) or _Call(unit, (), False)
+
+        def make_whole() -> None:
+            if unit not in self._held and running_node() is not None:
+                self._enter_backward(call)
+
+        return make_whole
+
+    def _enter_backward(self, call: _Call, _: Any = None) -> None:
         if call is self._current or not self._handles:
             return
         if self._current is None:

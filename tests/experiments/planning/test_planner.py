@@ -192,13 +192,14 @@ def test_muons_state_is_that_of_the_fullest_rank(world_size, precision):
     dtype = torch.bfloat16 if precision == "mixed" else torch.float32
     replicas = [build().to(dtype) for _ in range(world_size)]
     optimizer = all_methods()["muon"].simulated()(replicas, master_weights=precision == "mixed")
-    optimizer.backward([model(torch.randint(100, (1, 2))).square().mean() for model in replicas])
     with Trace() as trace:
+        optimizer.backward([m(torch.randint(100, (1, 2))).square().mean() for m in replicas])
         optimizer.step()
     expected = plan("muon", MODEL, 2, world_size, MACHINES, precision=precision)
     fullest = max(own["state"] for own in optimizer.memory())
     assert fullest == pytest.approx(expected.memory["state"], rel=0.001)
-    assert trace.total_bytes / world_size == pytest.approx(expected.sent, rel=0.005)
+    small = 6 * len(list(build().parameters())) * (world_size - 1)  # two masks, and the norms
+    assert trace.total_bytes / world_size - small == pytest.approx(expected.sent, rel=0.001)
 
 
 def test_a_registered_method_keeps_the_name_zero3(monkeypatch):

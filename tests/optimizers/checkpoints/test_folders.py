@@ -12,6 +12,7 @@ import time
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -232,6 +233,15 @@ def test_a_save_leaves_other_files_and_other_programs_alone(tmp_path):
         run()
     assert (tmp_path / "save-notes.txt").read_text() == "mine"
     assert "web app" in (tmp_path / "manifest.json").read_text()
+
+
+def test_numbers_from_numpy_are_saved(tmp_path):
+    model = net()
+    optimizer = Zero(model, torch.optim.SGD, lr=np.cos(1.0))
+    save(tmp_path, model, optimizer, draws=np.arange(3, dtype=np.uint32))
+    other = Zero(model, torch.optim.SGD)
+    assert load(tmp_path, model, other)["draws"].tolist() == [0, 1, 2]
+    assert other.param_groups[0]["lr"] == np.cos(1.0)
 
 
 def test_each_rank_gets_its_own_extras_back(ranks, tmp_path):

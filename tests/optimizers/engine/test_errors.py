@@ -159,17 +159,12 @@ def test_an_inf_on_one_rank_under_grad_scaler(ranks, kind, quiet):
             loss = scaler.scale(loss * (torch.inf if (dist.get_rank(), number) == (1, 1) else 1))
             with optimizer.no_sync() if quiet else torch.enable_grad():
                 loss.backward()
-            try:
-                scaler.step(optimizer)
-            except RuntimeError as error:
-                return "refused" if "bfloat16" in str(error) else error
+            scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
-        check_same_model(model)
-        return scaler.get_scale(), all(p.isfinite().all() for p in model.parameters())
+        return scaler.get_scale(), all(w.isfinite().all() for w in world.weights()[0].values())
 
-    works = kind.real.__name__ == "DataParallelOptimizer" and not (quiet or kind.compresses)
-    assert ranks(3).run(job) == [(2.0**15, True) if works else "refused"] * 3
+    assert ranks(3).run(job) == [(2.0**15, True)] * 3
 
 
 def test_a_ddp_model_is_refused(ranks, kind):

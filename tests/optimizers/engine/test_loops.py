@@ -3,7 +3,9 @@
 import copy
 import warnings
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -13,9 +15,11 @@ from torch.utils.checkpoint import checkpoint
 
 from course_lib import compare
 from course_lib.adacons import AdaCons
-from course_lib.data_parallel import DataParallelOptimizer
+from course_lib.compression import TopK
+from course_lib.data_parallel import DataParallelOptimizer, SimulatedDataParallelOptimizer
 from course_lib.local_sgd import LocalSGD, SimulatedLocalSGD
-from course_lib.zero import Zero
+from course_lib.optimizers.gradients import hooks
+from course_lib.zero import SimulatedZero, Zero
 from tests.optimizers.scenarios import layers, net, ordinary
 from tests.optimizers.worlds import World, assert_all_agree, play, play_real, public
 
@@ -40,10 +44,6 @@ def no_warning():
 
 def steps_on_shards(kind):
     return kind.real is Zero or not kind.has_inner_optimizer
-
-
-def frees_grad(kind):
-    return kind.real is Zero and kind.keywords.get("stage", 2) >= 2
 
 
 def refuses_to_touch_a_weight():
@@ -74,28 +74,29 @@ def test_the_models_own_zero_grad_drops_a_backward_that_raised(ranks, kind, set_
     compare(expected, real).check(identical=True)
 
 
-@pytest.mark.parametrize("edit", ["add", "clear", "scale"])
-def test_a_gradient_that_is_edited_after_it_was_reduced(on_both, kind, edit):
-    if steps_on_shards(kind):
-        # At stage 2 there is no `.grad` to clear or scale, and no edit takes place.
-        message = "will ignore that" if edit == "add" or not frees_grad(kind) else None
-    else:
-        message = "without averaging it" if edit == "add" and kind.real is not LocalSGD else None
+@pytest.mark.parametrize("edit", ["assign", "clear", "scale", "data"])
+def test_a_gradient_that_is_edited_after_it_was_reduced(ranks, kind, edit):
+    if kind.compresses:  # a residual would tell them apart, as tests/compression checks
+        kind = replace(kind, keywords=kind.keywords | {"compress": TopK(1.0)})
 
     def scenario(world):
         world.build(net).optimize()
-        world.backward(0)
-        world.optimizer.clip_grad_norm_(1e-3)
-        for p in (model[2].weight for model in world.models):
-            if edit == "add":
-                p.grad = torch.ones_like(p) + (0 if p.grad is None else p.grad)
-            elif p.grad is not None:
-                p.grad = None if edit == "clear" else p.grad.mul_(2)
-        told = pytest.warns(RuntimeWarning, match=rf"2\.weight\.grad.*{message}")
-        with told if message else no_warning():
+        for number in range(4):
+            world.backward(number)
+            world.optimizer.clip_grad_norm_(1e-1)
+            for rank, p in zip(world.ranks, (m[2].weight for m in world.models), strict=True):
+                if edit == "assign":
+                    p.grad = torch.full_like(p, rank / 9)
+                    world.optimizer.combined = False  # for the oracle
+                    for node in getattr(world.optimizer, "nodes", ()):
+                        node.combined = False
+                elif edit == "clear":
+                    p.grad = None
+                else:
+                    (p.grad.data if edit == "data" else p.grad).mul_(2)
             world.step()
 
-    on_both(scenario)
+    assert_all_agree(ranks(3), scenario, kind)
 
 
 def test_an_ordinary_loop_gets_no_warning(on_both):
@@ -151,12 +152,68 @@ def test_assigning_an_empty_state_resets_it_and_any_other_is_refused(kind):
     assert [own["state"] for own in optimizer.local_state()] == [{}] * 3
 
 
-def test_zero_says_that_it_has_no_state_for_a_whole_parameter():
+@pytest.mark.parametrize("touch", [dict.__getitem__, dict.get, dict.pop, dict.__delitem__])
+def test_zero_says_that_it_has_no_state_for_a_whole_parameter(touch):
     model = nn.Linear(2, 2)
     optimizer = Zero(model, torch.optim.Adam)
-    optimizer.state[model.bias].clear()
-    with pytest.warns(RuntimeWarning, match=r"state\[bias\].*state_dict\(all_ranks=True\)"):
+    with pytest.raises(RuntimeError, match=r"no entry for bias.*state_dict\(all_ranks=True\)"):
+        getattr(optimizer.state, touch.__name__)(model.bias)
+
+
+def test_a_parameters_state_can_be_edited_behind_master_weights_and_on_any_replica():
+    replicas = [nn.Linear(1, 1, bias=False).bfloat16() for _ in range(2)]
+    nn.init.zeros_(replicas[0].weight)
+    optimizer = SimulatedDataParallelOptimizer(replicas, torch.optim.SGD, lr=1, momentum=1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        optimizer.backward([model.weight.sum() for model in replicas])
         optimizer.step()
+        for model in replicas:
+            optimizer.state[model.weight]["momentum_buffer"].fill_(4)
+    assert [model.weight.item() for model in replicas] == [-6, -6]
+    assert [p is replicas[0].weight for p in optimizer.state] == [True]
+
+
+@pytest.mark.parametrize("how", ["load_state_dict", "to"])
+def test_parameters_that_torch_swaps_on_conversion(ranks, kind, how):
+    def scenario(world):
+        optimizer = world.build(net).optimize()
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        try:
+            with world.whole():
+                for model in world.models:
+                    model.to("cpu") if how == "to" else model.load_state_dict(model.state_dict())
+        finally:
+            torch.__future__.set_swap_module_params_on_conversion(False)
+        if how == "to":
+            optimizer.zero_grad()
+        world.train()
+
+    assert_all_agree(ranks(3), scenario, kind)
+
+
+def test_a_failed_backward_is_dropped_even_while_autograd_still_holds_its_callbacks(ranks, kind):
+    """On a GPU, autograd's own thread may let go of them only after the loop has gone on."""
+
+    def scenario(world, fail):
+        (model,) = world.build(net).models
+        world.optimize()
+        held, queue = [], hooks.call_after_backward
+        if fail:
+            hidden = model[:2](world.batch(dist.get_rank(), 9))
+            hidden.register_hook(lambda gradient: 1 / 0)
+            keeping = mock.patch.object(
+                hooks, "call_after_backward", lambda f: queue(f) or held.append(f)
+            )
+            with keeping, pytest.raises(ZeroDivisionError):
+                model[2:](hidden).sum().backward()
+            model.zero_grad()
+        world.train()
+
+    real, expected = (
+        public(play_real(ranks(3), partial(scenario, fail=f), kind)[0]) for f in (1, 0)
+    )
+    compare(expected, real).check(identical=True)
 
 
 def test_a_float16_mean_whose_sum_overflows(ranks, kind):
@@ -269,11 +326,8 @@ def test_a_simulated_backward_that_raises_leaves_its_gradients_in_grad(kind):
     with pytest.raises(ZeroDivisionError):
         optimizer.backward([m[2:](h).sum() for m, h in zip(world.models, hidden, strict=True)])
     has_gradient = [[p.grad is not None for p in model.parameters()] for model in world.models]
-    if kind.frees_weights:  # both ranks had left the last unit, so its gradient has been reduced
-        assert has_gradient == [[True] * 4 + [False] * 2, [False] * 2 + [True] * 2 + [False] * 2]
-        assert optimizer.full_gradient([model[4].bias for model in world.models])[0].sum() == 15
-    else:
-        assert has_gradient == [[True] * 6, [False] * 2 + [True] * 4]
+    assert has_gradient == [[True] * 6, [False] * 2 + [True] * 4]
+    assert optimizer.full_gradient([model[4].bias for model in world.models])[0].sum() == 15
 
 
 class TwoModes(torch.optim.SGD):
@@ -348,6 +402,17 @@ def test_two_parameters_in_the_same_memory(ranks, kind, afterwards):
         compare(public(play(scenario, kind, "oracle", 3)[0]), public(real)).check()
 
 
+def test_parameters_that_interleave_are_refused_only_if_they_share_an_element():
+    def build(*views):
+        return SimulatedZero(
+            [nn.ParameterList(v(w) for v in views) for w in torch.ones(2, 4, 4)], torch.optim.SGD
+        )
+
+    build(lambda w: w[:, :2], lambda w: w[:, 2:])
+    with pytest.raises(RuntimeError, match="two parameters in the same memory"):
+        build(lambda w: w[:, :3], lambda w: w[:, 2:])
+
+
 def test_one_layer_converted_after_the_optimizer_was_built(ranks, kind):
     def scenario(world):
         world.build(layers(2)).optimize(**({"bucket_bytes": 10**6} if kind.real is Zero else {}))
@@ -377,10 +442,11 @@ def test_a_parameter_that_is_swapped_out_of_the_model(on_both):
         with world.whole():
             for model in world.models:
                 model[2].load_state_dict(copy.deepcopy(model[2].state_dict()), assign=True)
-        with pytest.warns(RuntimeWarning, match=r"2\.weight was replaced after the optimizer"):
+        with pytest.raises(RuntimeError, match=r"2\.weight was replaced after the optimizer"):
             world.train(range(2))
-        with no_warning():
-            world.train(range(2))
+        world.optimizer.zero_grad()
+        world.add_group(lambda model, rank: {"params": list(model[2].parameters())})
+        world.train(range(2))
 
     on_both(scenario)
 

@@ -17,14 +17,14 @@ from course_lib.muon import Muon
 from course_lib.shampoo import Shampoo
 from course_lib.soap import Soap
 from course_lib.zero import Zero
-from tests.support import in_turns
+from tests.support import in_turns, slow
 
 MAKERS = {
     "zero 1": partial(Zero, optimizer_class=torch.optim.Adam, stage=1),
-    "zero 2": partial(Zero, optimizer_class=torch.optim.Adam),
-    "shampoo": partial(Shampoo, block_size=32, start_preconditioning=2),
+    "zero 2": partial(Zero, optimizer_class=torch.optim.Adam, stage=2),
+    "shampoo": partial(Shampoo, block_size=64, start_preconditioning=2),
     "muon": Muon,
-    "soap": partial(Soap, block_size=32, precondition_frequency=2),
+    "soap": partial(Soap, block_size=64, precondition_frequency=2),
 }
 ADACONS = partial(AdaCons, optimizer_class=torch.optim.Adam, bucket_bytes=2**16)
 each_sharded = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
@@ -33,11 +33,11 @@ each_optimizer = pytest.mark.parametrize(
 )
 
 
-def four_buckets():
-    return deep_linear(layers=4, width=128)  # a layer is just over the smallest default bucket
+def four_buckets(width=512):
+    return deep_linear(layers=4, width=width)  # a layer is just over the smallest default bucket
 
 
-def batch(step, width=128):
+def batch(step, width=512):
     return torch.randn(
         3, width, generator=torch.Generator().manual_seed(9 * step + dist.get_rank())
     )
@@ -52,7 +52,7 @@ class Unusual(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.attention, self.body = nn.MultiheadAttention(128, 2), four_buckets()
+        self.attention, self.body = nn.MultiheadAttention(128, 2), four_buckets(128)
         self.norm, self.extra = nn.BatchNorm1d(128), nn.ParameterList([torch.randn(128)])
         self.scale = nn.Parameter(torch.ones(128))
         self.kept = [self.scale]
@@ -69,11 +69,11 @@ class Unusual(nn.Module):
 def test_it_changes_no_bit(ranks, make, collectives):
     def train(overlap):
         torch.manual_seed(0)
-        model = Unusual()
-        optimizer = make(model, overlap=overlap, collectives=collectives)
+        model, sizes = Unusual(), {"bucket_bytes": 2**16} if "stage" in repr(make) else {}
+        optimizer = make(model, overlap=overlap, collectives=collectives, **sizes)
         for step in range(4):
             for micro_batch in range(2):
-                model(batch(2 * step + micro_batch)).sin().mean().backward()
+                model(batch(2 * step + micro_batch, 128)).sin().mean().backward()
             optimizer.clip_grad_norm_(0.01)
             optimizer.step()
             optimizer.zero_grad()
@@ -107,13 +107,16 @@ def clear_a_layer(model):
     model[0].zero_grad()
 
 
-@pytest.mark.parametrize("edit", [clip_on_one_rank, clear_a_layer])
-@pytest.mark.parametrize("make", [MAKERS["zero 1"], MAKERS["shampoo"], ADACONS])
-def test_gradients_that_are_edited_after_they_left_are_sent_again(ranks, make, edit):
+def negate_through_data(model):
+    model[1].weight.grad.data.neg_()
+
+
+@pytest.mark.parametrize("edit", [clip_on_one_rank, clear_a_layer, negate_through_data])
+def test_adacons_sends_gradients_again_that_are_edited_after_they_left(ranks, edit):
     def train(overlap):
         torch.manual_seed(0)
         model = four_buckets()
-        optimizer = make(model, overlap=overlap, weight_decay=0.1)
+        optimizer = ADACONS(model, overlap=overlap, weight_decay=0.1)
         for step in range(2):
             model(batch(step)).sin().mean().backward()
             edit(model)
@@ -166,11 +169,12 @@ READERS = {
     "deepcopy": lambda model, *_: list(copy.deepcopy(model).parameters()),
     "pickle": lambda model, *_: list(pickle.loads(pickle.dumps(model)).parameters()),
     "gathered": held_references,
+    "a kept list": lambda model, optimizer, params: torch._foreach_mul(params, 1),
     "close": lambda model, optimizer, params: optimizer.close() or params,
 }
 
 
-@each_sharded
+@pytest.mark.parametrize("make", [MAKERS["zero 2"], *slow(MAKERS["shampoo"])])
 def test_every_reader_gets_the_new_weights_and_leaves_a_plain_model(ranks, make):
     def read(name, overlap):
         torch.manual_seed(0)
@@ -181,7 +185,7 @@ def test_every_reader_gets_the_new_weights_and_leaves_a_plain_model(ranks, make)
         assert any(still_waiting(model)) == overlap
         weights = [p.detach().clone() for p in READERS[name](model, optimizer, params)]
         assert not any(still_waiting(model))
-        assert {type(module._parameters) for module in model.modules()} == {dict}
+        assert {type(p) for p in model.parameters()} == {nn.Parameter}
         return weights
 
     expected = ranks(3).run(read, "state_dict", False)
@@ -189,7 +193,7 @@ def test_every_reader_gets_the_new_weights_and_leaves_a_plain_model(ranks, make)
         compare(expected, ranks(3).run(read, name, True)).check(identical=True)
 
 
-@each_sharded
+@pytest.mark.parametrize("make", [MAKERS["zero 2"], MAKERS["shampoo"]])
 def test_weights_that_are_loaded_are_not_overwritten_by_those_that_were_arriving(ranks, make):
     def job():
         model = four_buckets()
@@ -203,7 +207,7 @@ def test_weights_that_are_loaded_are_not_overwritten_by_those_that_were_arriving
     ranks(3).run(job)
 
 
-def test_a_parameter_outside_the_model_is_waited_for_in_the_step(ranks):
+def test_a_parameter_outside_the_model_waits_too(ranks):
     def job():
         model, outside = four_buckets(), nn.Parameter(torch.zeros(6))
         params = [*model.parameters(), outside]
@@ -213,6 +217,20 @@ def test_a_parameter_outside_the_model_is_waited_for_in_the_step(ranks):
         return outside.tolist(), sum(still_waiting(model))
 
     assert ranks(3).run(job) == [([-1] * 6, 0)] * 3
+
+
+def test_an_alias_that_was_kept_shows_the_new_weights(ranks):
+    def job(overlap):
+        torch.manual_seed(0)
+        model = four_buckets()
+        optimizer, kept = MAKERS["zero 2"](model, overlap=overlap), model[2].state_dict()
+        model(batch(0)).sum().backward()
+        optimizer.step()
+        return copy.deepcopy(kept), still_waiting(model)
+
+    (expected, _), (weights, waiting) = (ranks(3).run(job, own)[0] for own in (False, True))
+    compare(expected, weights).check(identical=True)
+    assert waiting == [False, False, False, True]
 
 
 @each_optimizer

@@ -60,7 +60,8 @@ def test_a_backends_collective_that_is_called_twice_counts_twice(ranks):
             optimizer.step()
         return trace.total_bytes
 
-    assert [ranks(3).run(job, times)[0] for times in (1, 2)] == [2 * 22 * 4, 2 * 2 * 22 * 4]
+    once = 2 * 22 * 4 + 2 * 7  # the weights, and the mask
+    assert [ranks(3).run(job, times)[0] for times in (1, 2)] == [once, 2 * once]
 
 
 def test_the_parts_compose_into_the_courses_optimizers():
@@ -90,6 +91,26 @@ def test_later_tensors_go_to_the_emptiest_ranks():
         optimizer.backward([sum(p.sum() for p in own.parameters()) for own in replicas])
         optimizer.step()
         assert [list(own["state"]) for own in optimizer.local_state()] == [[0], [1], [2]]
+
+
+class Early(Exchange):
+    """It sends in backward, and leaves `.grad` where it is."""
+
+    in_backward = True
+
+    def simulated_reduce_bucket(self, replicas, group, bucket, gradients):
+        replicas[0].state["calls"] = replicas[0].state.get("calls", 0) + 1
+
+
+@pytest.mark.parametrize(("factor", "calls"), [(1, 1), (2, 2)])
+def test_a_bucket_that_stays_in_grad_is_sent_again_only_if_it_changes(factor, calls):
+    replicas = [net(), net()]
+    optimizer = SimulatedOptimizer(replicas, torch.optim.SGD, Early())
+    optimizer.backward([replica(torch.ones(4)).sum() for replica in replicas])
+    assert optimizer.local_state()[0]["exchange_state"] == {"calls": 1}
+    replicas[1][0].bias.grad.data *= factor
+    optimizer.step()
+    assert optimizer.local_state()[0]["exchange_state"] == {"calls": calls}
 
 
 class OnlyReal(Exchange):
@@ -172,7 +193,7 @@ def test_slips_in_an_exchange(name, slip, message):
 def test_saving_ranks_that_have_drifted_apart_without_saying_so():
     optimizer = counting(2)
     optimizer.param_groups[0]["params"][0].data += 1
-    with pytest.warns(RuntimeWarning, match="weights_differ = True"):
+    with pytest.raises(RuntimeError, match="weights_differ = True"):
         optimizer.state_dict(all_ranks=True)
 
 

@@ -6,25 +6,20 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from course_lib import compare
 from course_lib.local_sgd import LocalSGD
 from course_lib.optimizers import allow_ddp
 from course_lib.zero import Zero
 from tests.optimizers.engine.test_loops import (
-    frees_grad,
     no_warning,
     refuses_to_touch_a_weight,
-    steps_on_shards,
 )
 from tests.optimizers.scenarios import net
-from tests.optimizers.worlds import play, play_real, public
+from tests.optimizers.worlds import play_real
 from tests.support import python
 
 
 @pytest.mark.parametrize("wrapped_first", [False, True], ids=["afterwards", "beforehand"])
 def test_a_ddp_wrapper_that_the_optimizer_was_not_shown(ranks, kind, wrapped_first):
-    is_harmless = steps_on_shards(kind) and not (frees_grad(kind) or "overlap" in kind.keywords)
-
     def scenario(world):
         (model,) = world.build(net).models
         wrapper = DistributedDataParallel(model) if wrapped_first else None
@@ -36,18 +31,13 @@ def test_a_ddp_wrapper_that_the_optimizer_was_not_shown(ranks, kind, wrapped_fir
         wrapper = wrapper or DistributedDataParallel(model)
         with no_warning(), torch.no_grad():
             wrapper(world.batch(0, 0))
-        told = pytest.warns(RuntimeWarning) if is_harmless else pytest.raises(RuntimeError)
-        with told as caught:
+        with pytest.raises(RuntimeError, match="DistributedDataParallel"):
             world.train(forward=lambda model, x, rank: wrapper(x))
-        assert "DistributedDataParallel" in str(caught[0].message if is_harmless else caught.value)
         optimizer.close()
         with no_warning():
             wrapper(world.batch(0, 0)).sum().backward()
 
-    real, _ = play_real(ranks(3), scenario, kind)
-    if is_harmless:
-        expected, _ = play(lambda w: w.build(net).optimize() and w.train(), kind, "oracle", 3)
-        compare(public(expected), public(real)).check()
+    play_real(ranks(3), scenario, kind)
 
 
 def test_a_ddp_wrapper_that_shares_only_frozen_weights_is_left_alone(ranks):

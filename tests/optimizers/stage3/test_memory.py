@@ -8,7 +8,7 @@ import torch
 from benchmarks import resident
 from course_lib.experiments import CharTransformer, deep_linear
 from course_lib.memory import Allocations
-from course_lib.zero import Zero
+from course_lib.zero import Zero, reset_parameters
 from tests.support import exhaustive
 
 LAYERS, WIDTH, BATCH = 24, 384, 8
@@ -20,12 +20,14 @@ def measure(stage, **keywords):
     with Allocations() as made:
         with torch.device("meta" if stage == 3 else "cpu"):
             model = deep_linear(LAYERS, WIDTH)
+        keywords |= {"initialize": reset_parameters} if stage == 3 else {}
         optimizer = Zero(model, torch.optim.Adam, stage, **keywords)
         building = made.peak
         for _ in range(3):
             model(torch.randn(BATCH, WIDTH)).square().mean().backward()
             after_backward, reported = made.current, sum(optimizer.memory().values())
             optimizer.step()
+            optimizer.zero_grad()
     return building, after_backward, reported, made.peak
 
 
@@ -50,6 +52,7 @@ def test_a_transformer_needs_its_outer_unit_and_at_most_one_more_block(ranks, pr
             for _ in range(3):
                 model(torch.zeros(1, 1, dtype=torch.long)).sum().backward()
                 optimizer.step()
+                optimizer.zero_grad()
         sizes = [sum(p.nbytes for p in own.parameters()) for own in (model, model.blocks[0])]
         return max(made.history[start:]), *sizes
 
@@ -65,10 +68,11 @@ def test_the_operating_system_agrees():
         with resident.Growth() as growth:
             with torch.device("meta"):
                 model = deep_linear(layers, width)
-            optimizer = Zero(model, torch.optim.Adam, 3)
+            optimizer = Zero(model, torch.optim.Adam, 3, initialize=reset_parameters)
             for _ in range(2):
                 model(torch.randn(BATCH, width)).square().mean().backward()
                 optimizer.step()
+                optimizer.zero_grad()
         return growth.peak
 
     layers, width, unit = 32, 1024, 4 * 1024 * 1025

@@ -255,38 +255,6 @@ def test_a_step_inside_gathered_is_refused():
         optimizer.step()
 
 
-def test_a_model_on_the_meta_device_gets_the_weights_that_it_would_have_had(ranks):
-    def scenario(world, device):
-        with torch.device(device):
-            world.models = [net() for _ in world.ranks]
-        torch.manual_seed(0)
-        world.models = [net() for _ in world.ranks] if device == "cpu" else world.models
-        world.optimize()
-        world.record()
-        world.train()
-
-    real, _ = play_real(ranks(3), partial(scenario, device="meta"), STAGE_3)
-    for device in ("meta", "cpu"):
-        simulated, _ = play(partial(scenario, device=device), STAGE_3, "simulated", 3)
-        compare(simulated, real).check(identical=True)
-
-
-def test_a_meta_tensor_that_nothing_initializes_is_refused_and_can_be_mended():
-    with torch.device("meta"):
-        model = net()
-        model[2].register_buffer("scale", torch.ones(4))
-    with pytest.raises(ValueError, match=r"2\.scale was on the meta device.*initialize="):
-        Zero(model, torch.optim.SGD, stage=3)
-    assert all(p.is_meta for p in model.parameters())
-
-    def initialize(module):
-        for tensor in [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
-            nn.init.ones_(tensor)
-
-    Zero(model, torch.optim.SGD, stage=3, initialize=initialize).close()
-    assert all((tensor == 1).all() for tensor in model.state_dict().values())
-
-
 def train_plain_twin(N, simulated):
     ranks = range(N) if simulated else [dist.get_rank()]
     world = World(STAGE_3, "simulated", 1).build(chain, torch.float32)
