@@ -21,7 +21,6 @@ from course_lib.shampoo.checkpoint import Entries
 from course_lib.shampoo.layout import Stack, StackState
 
 LAYOUT = ("block_size", "fold")  # a group may have its own, but they cannot change
-_BOUNDARY = 64  # in bytes
 
 State = dict[Tensor, dict[str, Any]]  # for each parameter, its "step" and its stacks' "blocks"
 
@@ -68,9 +67,9 @@ class BlockRule(Rule):
                 W, G = weights[stack].view(stack.shape), gradient.view(stack.shape)
                 entry = self.state.setdefault(replica.params[index], {"step": 0, "blocks": {}})
                 state, t = entry["blocks"].setdefault(stack.name, {}), entry["step"] + 1
-                # A product's last bits can depend on where its matrices begin in memory, and the
-                # twins pack their gradients differently. A copy always begins at a boundary.
-                G = G.to(self.dtype(index), copy=G.storage_offset() * G.itemsize % _BOUNDARY != 0)
+                # A copy, since the step uses it as scratch, and `.grad` must outlast that. Besides,
+                # a product's last bits can depend on where its matrices begin in memory.
+                G = G.to(self.dtype(index), copy=True)
                 self.step_stack(stack, W, G, state, t, settings[replica.group_of[index]])
                 stepped.add(index)
         for index in stepped:

@@ -204,6 +204,15 @@ def a_discarded_backward_pass(world):
 
 
 @scenario
+def gradients_that_are_never_cleared(world):
+    world.build(net).optimize()
+    for number in range(4):
+        world.backward(number)
+        world.optimizer.step()
+        world.record()
+
+
+@scenario
 def gradients_set_by_hand(world):
     world.build(net).optimize()
     for number in range(4):

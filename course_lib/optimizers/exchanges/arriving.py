@@ -64,6 +64,7 @@ class ArrivingWeights:
         # For each gather, the guards to take down once it has ended.
         self._guards: list[list[Callable[[], None]]] = [[] for _ in gathers]
         number_of = {p: number for number, (_, params) in enumerate(gathers) for p in params}
+        untraced = torch.compiler.disable(self.wait_for)
         unguarded = aliased | {p for p in number_of if type(p) is not nn.Parameter}
         for module in model.modules():
             own = [p for p in module.parameters(recurse=False) if p in number_of]
@@ -71,11 +72,11 @@ class ArrivingWeights:
                 unguarded.update(own)
             elif own:
                 last = max(number_of[p] for p in own)
-                hook = module.register_forward_pre_hook(partial(self.wait_for, last), prepend=True)
+                hook = module.register_forward_pre_hook(partial(untraced, last), prepend=True)
                 self._guards[last].append(hook.remove)
         for p in number_of.keys() - unguarded:
             p.__class__ = ArrivingParameter
-            vars(p)["wait_for_values"] = partial(self.wait_for, number_of[p])
+            vars(p)["wait_for_values"] = partial(untraced, number_of[p])
             self._guards[number_of[p]].append(partial(_make_ordinary, p))
         _unfinished.add(self)
         self.wait_for(max((number_of[p] for p in unguarded if p in number_of), default=-1))

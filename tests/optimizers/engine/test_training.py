@@ -1,5 +1,6 @@
 """Every optimizer trains as its oracle does, and its twins agree in every bit."""
 
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from course_lib import compare
 from course_lib.cluster import RankError
 from course_lib.collectives import SimulatedGroup, Trace
+from course_lib.compression import TopK
 from course_lib.experiments import by_step, digits_mlp, train_real, train_simulated
 from tests.optimizers import scenarios
 from tests.optimizers.scenarios import SCENARIOS, layers, net, ordinary
@@ -120,6 +122,8 @@ def test_activation_checkpointing_over_shared_weights(ranks, kind, reentrant, he
         world.build(layers(3 if head else 2)).optimize()
         world.train(forward=forward)
 
+    if kind.depends_on_chunks:  # a gradient that grows after it has left is rounded in two parts
+        kind = replace(kind, keywords=kind.keywords | {"compress": TopK(1.0)})
     assert_all_agree(ranks(3), scenario, kind)
 
 

@@ -233,6 +233,22 @@ def test_an_alias_that_was_kept_shows_the_new_weights(ranks):
     assert waiting == [False, False, False, True]
 
 
+@pytest.mark.slow
+def test_a_compiled_model_waits_too(ranks):
+    def job(overlap):
+        torch.manual_seed(0)
+        model = deep_linear(layers=2, width=4)
+        optimizer = MAKERS["zero 2"](model, overlap=overlap)
+        compiled = torch.compile(model, backend="eager")
+        for step in range(3):
+            compiled(batch(step, 4)).sin().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    compare(ranks(2).run(job, False), ranks(2).run(job, True)).check()
+
+
 @each_optimizer
 def test_overlap_must_be_true_or_false(make):
     with pytest.raises(TypeError, match="overlap must be True or False"):
