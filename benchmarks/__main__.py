@@ -12,6 +12,7 @@ NAMES = (
     "simulation",
     "zero",
     "buckets",
+    "clipping",
     "link",
     "slow_links",
     "compression",

@@ -12,8 +12,8 @@ from course_lib.memory import Allocations
 from course_lib.optimizers.layouts.sharded import default_bucket_bytes
 from course_lib.views.toolkit.picture import format_bytes
 
-RANKS = 4
-SIZES = [0, 250_000, 1_000_000, 2_000_000, 4_000_000, 8_000_000, 25_000_000]
+RANKS, DEFAULT_TARGET = 4, 1.15
+SIZES = [0, 250_000, 1_000_000, 4_000_000, 8_000_000, 25_000_000]
 
 
 def memory(task: Task, bucket_bytes: int | None) -> tuple[int, int]:
@@ -40,6 +40,7 @@ def main() -> bool:
         for size in buckets:
             (peak, state), time = held[size].tolist(), times[str(size)] / times["DDP"]
             bound, share = psi / RANKS + 4 * size + max(sizes), state / (2 * psi / RANKS)
+            met &= time <= DEFAULT_TARGET or size != default
             met &= share <= 1.02 and (peak <= bound or (task, size) != (LINEAR, 1_000_000))
             name = format_bytes(size) + (" (default)" if size == default else "")
             cells = [format_bytes(peak), format_bytes(bound), f"{share:.4f}×", f"{time:.2f}×"]

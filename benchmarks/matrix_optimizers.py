@@ -20,6 +20,7 @@ from course_lib.muon import Muon, hidden_matrices
 from course_lib.soap import Soap
 
 MUON_TARGETS, SOAP_TARGET = {None: 0.9, 250: 0.95}, 1  # None is loopback
+DEFAULT_TARGET = 1.0  # for Muon with no overlap
 BALANCE_TARGET, TRAFFIC_TARGET = 1.25, 1.05
 PERIOD = 10  # SOAP's steps between refreshes, so each timing covers exactly one
 
@@ -91,6 +92,7 @@ def main() -> bool:
                 [link, f"{1e3 * peer:.0f} ms", *cells, judged(min(times[:2]) / peer, target)]
             )
             met &= min(times[:2]) <= target * peer
+            met &= times[0] <= DEFAULT_TARGET * peer or contenders is not MUON
         print_table(["a step on 2 ranks", *contenders, "with or without overlap, the better"], rows)
 
     rows = []

@@ -81,7 +81,7 @@ class RankGradients:
             return self.replica.read_gradients(bucket.indices)
         vectors = {}
         for index in bucket.indices:
-            held = self._awaited[index] = self._hold(index, bucket)
+            held = self._awaited[index] = self._hold(index)
             vectors[index] = vector = self.replica.as_vector(index, held.own)
             if held.own is not None and not held.own.is_sparse:  # which the mask will report
                 held.own = None
@@ -152,14 +152,12 @@ class RankGradients:
             elif p.grad is not None and p.grad.dtype != p.dtype:  # unscaling has widened it
                 p.grad.data = p.grad.data.to(p.dtype)
 
-    def _hold(self, index: int, bucket: Bucket | None = None) -> Held:
+    def _hold(self, index: int) -> Held:
         """Make `.grad` a `ShardedGradient`, if it is not one, without changing what it means."""
         replica, p = self.replica, self._params[index]
         if held := held_by(gradient := p.grad):
             return held
-        owned = replica.owned if bucket is None else bucket.chunks[replica.rank]
-        pieces = [piece for piece in owned if piece.parameter == index]
-        add_in = replica.sum_dtype(p.dtype)
+        pieces, add_in = replica.pieces_of.get(index, []), replica.sum_dtype(p.dtype)
         held = Held(replica.names[index], pieces, p, add_in, self._measure)
         held.exists, held.note = gradient is not None, replica.state.note_of(gradient)
         # An earlier mean can simply be averaged again, unless sending it would round it.

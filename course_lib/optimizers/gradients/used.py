@@ -37,7 +37,10 @@ def gather_used_mask(ranks: Ranks, gradients: Sequence[RankGradients]) -> UsedMa
     entries = ranks.all_gather([_own_mask(own) for own in gradients])[0]
     first = gradients[0]
     *columns, unsent = entries.view(-1, len(first.replica.params) + 1).cpu().T.tolist()
-    codes = [_on_any_rank(first, index, column) for index, column in enumerate(columns)]
+    codes = [
+        column[0] if min(column) == max(column) < _SPARSE else _on_any_rank(first, index, column)
+        for index, column in enumerate(columns)
+    ]
     used, own, unfrozen = (
         [index for index, code in enumerate(codes) if code & bit]
         for bit in (_USED, _OWN, _UNFROZEN)

@@ -19,6 +19,7 @@ class Owner(Parameters):
     Attributes:
         master_weights: whether 16-bit parameters, if there are any, have them.
         means: during a step, the mean gradient of each owned piece that has one.
+        pieces_of: by index, the pieces of a parameter that this rank owns.
     """
 
     master_weights: bool
@@ -36,6 +37,7 @@ class Owner(Parameters):
         self.layout = layout
         self.masters: Masters | None = None
         self.means: dict[Piece, Tensor] = {}
+        self.pieces_of: dict[int, list[Piece]] = {}
         self._addresses: list[int] = []
         self._notices: list[str] = []
 
@@ -82,6 +84,7 @@ class Owner(Parameters):
                 check_shardable(self)
             else:  # no state depends on these buckets, so they can follow the new dtypes
                 self.buckets = self._buckets_for(self.trainable)
+                self._list_pieces()
             self._addresses = addresses
 
     def warn_after_step(self, message: str) -> None:
@@ -99,9 +102,15 @@ class Owner(Parameters):
         self.buckets = [*earlier, *new]
         if earlier:  # each bucket holds up those behind it, so put them in the order that they fill
             self.buckets.sort(key=lambda b: -min(self._places[index] for index in b.indices))
+        self._list_pieces()
         self._addresses = [] if self.layout.sharded else [p.data_ptr() for p in self.params]
         self.check_weights()
         return new
+
+    def _list_pieces(self) -> None:
+        self.pieces_of = {}
+        for piece in self.owned:
+            self.pieces_of.setdefault(piece.parameter, []).append(piece)
 
     def _buckets_for(self, indices: Sequence[int]) -> list[Bucket]:
         # Gradients arrive in about the reverse of the model's order, whatever the groups' order.
