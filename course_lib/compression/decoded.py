@@ -3,7 +3,7 @@
 A residual is the rest of a gradient, so what a loop does to the one must be done to the other. If a
 spike were clipped only in `.grad`, it would leak out of the residuals in the steps that follow. But
 a division by a count of tokens must leave them alone, since the next gradient comes undivided too.
-So a change counts as clipping if it follows a look at the norm, or is a clamp.
+So clipping is a clamp, or a multiplication by a number that follows a look at the norm.
 """
 
 from dataclasses import dataclass
@@ -44,12 +44,24 @@ class DecodedGradient(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         words = set((func.__self__.__name__ if name == "__get__" else name).split("_"))
-        for own in (t for t in tensors_in(args[:1]) if isinstance(t, DecodedGradient)):
+        ours = [t for t in tensors_in(args[:1]) if isinstance(t, DecodedGradient)]
+        for own in ours:
             if "zero" in words:
                 own.pending.kept = None
             elif words & {"norm", "clamp", "clip"} and own.pending.unclipped is None:
                 own.pending.unclipped = norm_of(own)
+        is_edit = name.startswith("__i") or (name.endswith("_") and not name.startswith("__"))
+        may_clip = words & {"mul", "imul", "clamp", "clip"} and not any(
+            t.dim() for t in tensors_in(args[1:])
+        )
+        before = [
+            norm_of(own) if is_edit and not may_clip and own.pending.unclipped is not None else None
+            for own in ours
+        ]
         result = nn.Parameter.__torch_function__(func, types, args, kwargs or {})  # plain tensors
+        for own, norm in zip(ours, before, strict=True):
+            if norm is not None:  # so that this edit, such as a mask, does not count
+                own.pending.unclipped = own.pending.unclipped * norm_of(own) / norm
         is_alias = words in ({"data"}, {"detach"})
         return DecodedGradient.of(result, args[0].pending) if is_alias else result
 

@@ -127,8 +127,8 @@ class Residuals(ExchangeState):
 
     def _divide_pending(self, scale: float) -> None:
         for index, own in self._pending.items():
-            if own.unclipped is not None:
-                own.unclipped = own.unclipped / scale
+            if own.unclipped is not None and scale != 1:
+                own.unclipped = None  # a look at the scaled norm was only for logging
             if own.kept is None or _RESIDUAL not in own.kept or own.carried == scale == 1:
                 continue
             old, share = self.kept.get(index, {}).get(_RESIDUAL), own.carried / scale

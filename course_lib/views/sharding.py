@@ -65,9 +65,7 @@ def backward_stepper(layers: Sequence[Sequence[Tensor]]) -> Stepper:
 
 def draw_backward(layers: Sequence[Sequence[Tensor]], stage: int, position: int) -> Picture:
     N, backwards = len(layers[0]), range(len(layers))[::-1]
-    moves = [(kind, layer) for kind in ("backward", "reduce-scatter") for layer in backwards]
-    if stage == 2:
-        moves.sort(key=lambda move: -move[1])
+    moves = [(kind, layer) for layer in backwards for kind in ("backward", "reduce-scatter")]
     whole: dict[int, Sequence[Tensor]] = {}
     shards: dict[int, list[Tensor]] = {}
     held = [0]

@@ -86,11 +86,19 @@ def test_clipping_scales_the_residuals(compress, clip):
 
 
 @each_compressor
-def test_dividing_by_a_count_and_then_logging_leaves_error_feedback_whole(compress):
+def test_logging_the_norm_and_dividing_by_a_count_leave_error_feedback_whole(compress):
     def divide(job):
-        return [p.grad.div_(64).norm() for p in job.params]
+        return [p.grad.norm() + p.grad.div_(64).norm() for p in job.params]
 
     compare(trained(compress)[0], trained(compress, divide, times=64)[0]).check()
+
+
+@each_compressor
+def test_a_mask_after_a_look_at_the_norm_is_not_clipping(compress):
+    def mask(job):
+        return [p.grad.norm() + p.grad.mul_(torch.arange(7) % 2) for p in job.params]
+
+    compare(trained(compress)[1], trained(compress, mask)[1]).check()
 
 
 @each_compressor

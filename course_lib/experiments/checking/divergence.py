@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from course_lib.cluster.errors import name_ranks
 from course_lib.collectives.real_group import as_bytes, gather_objects
+from course_lib.optimizers.gradients.sharded import held_by
 
 
 class Fingerprints:
@@ -36,7 +37,8 @@ class Fingerprints:
 
         Args:
             optimizer: note its state too. Leave out one that shards it, since shards differ.
-            gradients: note each `.grad` too. They agree only once they have been averaged.
+            gradients: note each `.grad` too. They agree only once they have been averaged. A
+                sharded one is left out.
         """
         if not isinstance(step, int) or not isinstance(model, nn.Module | Mapping):
             raise TypeError("record() takes the step's number, then the model: record(0, model).")
@@ -108,9 +110,9 @@ def _causes_first(
 ) -> Iterator[tuple[str, Tensor]]:
     parameters = dict(model.named_parameters())
     if gradients:
-        yield from (
-            (f"{name}.grad", p.grad) for name, p in parameters.items() if p.grad is not None
-        )
+        for name, p in parameters.items():
+            if p.grad is not None and not held_by(p.grad):
+                yield f"{name}.grad", p.grad
     for name, p in parameters.items():
         state = optimizer.state.get(p, {}) if optimizer else {}
         yield from ((f"{name}'s {key}", v) for key, v in state.items() if isinstance(v, Tensor))

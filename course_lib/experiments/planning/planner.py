@@ -160,7 +160,7 @@ def plan(
     Args:
         tokens: one rank's, in a step.
         h, block_size, prefetch: local SGD's mean round, Shampoo's blocks, and ZeRO-3's setting.
-        precision: "float32", or "mixed" for 16-bit weights with `master_weights=True`.
+        precision: "float32", or "mixed" for 16-bit weights with master weights.
         recompute: keep only each block's input, and run the block again in backward.
     """
     if method not in (methods := all_methods()):

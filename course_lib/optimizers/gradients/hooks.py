@@ -43,10 +43,8 @@ class Hooks:
         for index in indices:
             p = self._params[index]
             self._hooked[index] = identity_of(p)
-            self._handles += [
-                p.register_hook(weakly(self._before_node, index)),
-                p.register_post_accumulate_grad_hook(weakly(self._after_adding, index)),
-            ]
+            after = p.register_post_accumulate_grad_hook(weakly(self._after_adding, index))
+            self._handles += [after, p.register_hook(weakly(self._before_node, index, after))]
 
     def remove(self) -> None:
         self._hooked = {}
@@ -66,9 +64,13 @@ class Hooks:
                     "the model before you build the optimizer, or call its zero_grad() afterwards."
                 )
 
-    def _before_node(self, index: int, _: Tensor) -> None:
+    def _before_node(self, index: int, after: RemovableHandle, _: Tensor) -> None:
         """`torch.autograd.grad` calls this too, but then does not run the node that accumulates."""
         self._earlier.pop(index, None)
+        if (
+            hooks := after.hooks_dict_ref()
+        ):  # ours goes last, so the loop's see `.grad` before it leaves
+            hooks[after.id] = hooks.pop(after.id)
         if self._gradients.adds_by_itself(index):
             node = running_node()
             if self._key not in node.metadata:

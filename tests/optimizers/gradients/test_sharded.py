@@ -13,6 +13,7 @@ from torch.optim import SGD
 from course_lib import compare
 from course_lib.collectives import Trace
 from course_lib.data_parallel import DataParallelOptimizer
+from course_lib.experiments import Fingerprints
 from course_lib.memory import held_bytes
 from course_lib.optimizers.exchanges import attendance
 from course_lib.shampoo import SimulatedShampoo
@@ -135,6 +136,23 @@ def test_what_is_written_by_hand_after_a_step_is_each_ranks_own():
         for r, p in enumerate(params):
             write(p.grad, r)
         compare([WHOLE] * 3, optimizer.full_gradient(params)).check()
+
+
+@pytest.mark.parametrize("make", [Zero, DataParallelOptimizer])
+def test_the_loops_own_hook_sees_the_ranks_gradient_before_it_leaves(make):
+    model, seen = nn.Linear(2, 1), []
+    _optimizer = make(model, SGD, bucket_bytes=0)
+    model.bias.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.item()))
+    model(torch.ones(2)).backward()
+    assert seen == [1]
+
+
+def test_fingerprints_leave_out_a_sharded_gradient():
+    model, noted = nn.Linear(2, 1, bias=False), Fingerprints()
+    _optimizer = Zero(model, SGD)
+    model(torch.ones(2)).backward()
+    noted.record(1, model, gradients=True)
+    assert list(noted.steps[1]) == ["weight"]
 
 
 def started(make=Zero, **keywords):
