@@ -309,7 +309,7 @@ def mixed_dtypes(world):
 
     for model in world.build(layers(3), torch.float32).models:
         model[1].bfloat16()
-    world.optimize()
+    world.optimize(**({} if world.side == "oracle" else {"master_weights": False}))  # it has none
     world.train(forward=forward)
     assert [layer.weight.dtype.itemsize for layer in world.models[0]] == [4, 2, 4]
 

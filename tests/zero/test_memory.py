@@ -30,9 +30,11 @@ def measure(make, layers=12, **keywords):
         with Allocations() as gradients:
             loss.backward()
         reported = optimizer.memory()
+        # A sharded gradient also has a float32 norm for each tensor, which memory() leaves out.
+        norms = 4 * 2 * layers * isinstance(optimizer, Zero)
         # gloo's own thread lets go of a native collective's tensors just after it has returned.
-        eventually(lambda: gradients.current == reported["gradients"], 2)
-        after_backward = gradients.current
+        eventually(lambda: gradients.current - norms == reported["gradients"], 2)
+        after_backward = gradients.current - norms
         optimizer.step()
         optimizer.zero_grad()
     return {

@@ -44,6 +44,7 @@ class Reducer:
         self._filling: list[Filling] = []  # by replica, while a backward pass sends buckets
         self._passes: set[int] = set()  # the backward passes that will tell us when they end
         self._is_under_way = False  # a reduction has begun, and has not ended
+        self._has_announced = False  # one has begun since the last step
         for hooks in self._hooks:
             hooks.add(self._replicas[0].trainable)
 
@@ -135,8 +136,8 @@ class Reducer:
                     replica.assign(unfrozen, {})
                     hooks.add(unfrozen)
             return
-        if not self._is_under_way:
-            self._ranks.announce()
+        if not self._has_announced:
+            self._announce()
         try:
             mask = gather_used_mask(self._ranks, self.gradients)
         finally:
@@ -171,7 +172,7 @@ class Reducer:
     def use_up(self) -> None:
         """A step has used the gradients, or they have been discarded."""
         self._stop_filling()
-        self._is_under_way = False
+        self._is_under_way = self._has_announced = False
         for own in self.gradients:
             own.use_up()
             own.replica.state.forget_gradients()
@@ -207,10 +208,14 @@ class Reducer:
         self._stop_filling()
 
     def _begin_reduction(self) -> None:
-        self._ranks.announce()
+        self._announce()
         self._is_under_way = True
         for replica in self._replicas:
             replica.check_weights()
+
+    def _announce(self) -> None:
+        self._ranks.announce()
+        self._has_announced = True
 
     def _buckets_of(self, own: RankGradients) -> Sequence[Bucket]:
         return own.replica.buckets if "reduce_bucket" in self._ranks.exchange_methods else ()

@@ -78,7 +78,7 @@ class DdpGuard:
         exchange, theirs = self._replica.exchange, set(global_ranks(wrapper.process_group))
         both_reduce = len(theirs & self._ranks) > 1  # and not DDP within nodes, us across them
         cause = "This model is being run through DistributedDataParallel (DDP), but its optimizer"
-        if exchange.in_backward and len(theirs | self._ranks) > 1:
+        if exchange.in_backward:
             raise RuntimeError(
                 f"{cause} also sends the gradients during backward, while DDP is rewriting them. "
                 f"{_CURE}"
