@@ -60,7 +60,7 @@ class DecodedGradient(Tensor):
         ]
         result = nn.Parameter.__torch_function__(func, types, args, kwargs or {})  # plain tensors
         for own, norm in zip(ours, before, strict=True):
-            if norm is not None:  # so that this edit, such as a mask, does not count
+            if norm is not None and own.pending.unclipped is not None:  # a mask must not count
                 own.pending.unclipped = own.pending.unclipped * norm_of(own) / norm
         is_alias = words in ({"data"}, {"detach"})
         return DecodedGradient.of(result, args[0].pending) if is_alias else result
