@@ -32,8 +32,8 @@ def test_a_gradient_of_zeros_is_refused():
 def test_the_busiest_owners_bytes_are_those_of_the_trace():
     replicas = [deep_linear().to("meta") for _ in range(16)]
     optimizer = SimulatedMuon(replicas, params=list(map(hidden_matrices, replicas)))
-    optimizer.backward([model(torch.ones(512, device="meta")).sum() for model in replicas])
     with Trace() as trace:
+        optimizer.backward([model(torch.ones(512, device="meta")).sum() for model in replicas])
         optimizer.step()
     lines = draw_ways("12 × Linear(512, 512)", 16, 128).text.splitlines()
     (row,) = (line for line in lines if line.startswith("matrices"))

@@ -16,9 +16,10 @@ def planned(model, tokens=4096, N=64, gpu="A100, 80 GB"):
 
 def test_what_does_not_fit_has_no_speed():
     _, rows = planned("6.7 B", N=512)
-    for method in ("data parallel", "Shampoo", "local SGD", "AdaCons"):
+    for method in ("data parallel", "local SGD", "AdaCons"):
         assert rows[method][1:] == ["does not fit", "none", "none", "none"]
-    assert "modelled" in rows["ZeRO-2"][1] and rows["ZeRO-2"][-1] == "none"
+    for method in ("ZeRO-2", "Shampoo"):
+        assert "modelled" in rows[method][1] and rows[method][-1] == "none"
     assert "No method fits" in planned("405 B")[0]
 
 
