@@ -5,6 +5,7 @@ module never fails. A missing name is replaced by public calls where that is pos
 otherwise by a stand-in that raises when it is used. `missing()` lists what this torch lacks.
 """
 
+import functools
 import importlib
 import inspect
 import operator
@@ -147,6 +148,49 @@ def reattach_hooks(p: Tensor) -> None:
 def has_alias(tensor: Tensor) -> bool:
     """Whether another tensor uses this one's storage. Python's object for that counts as a user."""
     return _storage_users(tensor.untyped_storage()._cdata) > 2
+
+
+# A dispatch key that torch sets aside for tensors with no values, and does not use itself.
+_NO_VALUES = "DeferredInit"
+_UNREADABLE = "refusing to read a freed weight"
+_parse_key = _take("torch._C:_parse_dispatch_key", _UNREADABLE)
+_KeySet = _take("torch._C:DispatchKeySet", _UNREADABLE)
+_without_keys = _take("torch._C:_ExcludeDispatchKeyGuard", _UNREADABLE)
+_without_subclasses = _take("torch._C:_DisableTorchDispatch", _UNREADABLE)
+_take("torch.library:Library.fallback", _UNREADABLE)
+_READS_NOTHING = """
+    _has_compatible_shallow_copy_type new_empty new_zeros new_ones new_full empty_like zeros_like
+    ones_like full_like randn_like
+    """.split()  # noqa: SIM905
+
+
+class _Unreadable(Tensor):
+    __torch_dispatch__ = classmethod(lambda *_, **__: NotImplemented)  # type: ignore[assignment]
+
+
+def unreadable(like: Tensor, refuse: Callable[..., NoReturn]) -> Tensor:
+    """An alias of `like`, on which torch calls `refuse(operator, *args)` in place of any operator.
+
+    Unlike a subclass, this holds for callers in C++ too, and it passes to `p` in `p.data = ...`.
+    """
+    _send_operators_to(refuse)
+    keys = _KeySet(_parse_key(_NO_VALUES))
+    marked = tensor_without_storage(
+        _Unreadable, (0,), dtype=like.dtype, device=like.device, _extra_dispatch_keys=keys
+    )
+    alias = like.new_empty(0)
+    with _without_keys(keys), _without_subclasses():
+        alias.data = marked
+        return alias.set_(like.untyped_storage(), like.storage_offset(), like.shape, like.stride())
+
+
+@functools.cache  # a registration lasts as long as its library
+def _send_operators_to(refuse: Callable[..., NoReturn]) -> list[torch.library.Library]:
+    everything, aten = (torch.library.Library(space, "IMPL") for space in ("_", "aten"))
+    everything.fallback(refuse, _NO_VALUES)
+    for name in _READS_NOTHING:
+        aten.impl(name, torch.library.fallthrough_kernel, _NO_VALUES)
+    return [everything, aten]
 
 
 def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:

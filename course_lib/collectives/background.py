@@ -96,12 +96,13 @@ def reduce_scatter(
 
     With `may_alias`, a world of one returns the parts themselves, and not copies.
     """
-    parts, sizes, mine = list(chain(*chunks)), _sizes(chunks), chunks[group.rank]
+    parts, mine = list(chain(*chunks)), chunks[group.rank]
     add_in = add_in or parts[0].dtype
     if _goes_through_cpu(parts[0], group):
-        return _like(mine, _add_through_cpu(torch.cat(parts), sizes, group, add_in))
+        return _like(mine, _add_through_cpu(torch.cat(parts), _sizes(chunks), group, add_in))
     transport = Transport("reduce_scatter", group)
-    if _suits_backend(parts[0], sizes, group) and add_in == parts[0].dtype:
+    if _suits_backend(parts[0], chunks, group) and add_in == parts[0].dtype:
+        sizes = _sizes(chunks)
         flat, total = _padded(parts, group.world_size), parts[0].new_empty(sizes[0])
         yield from _wait([transport.native_reduce_scatter(total, flat, sizes)])
         own_size = sizes[group.rank]
@@ -128,13 +129,14 @@ def all_to_all(chunks: Chunks, group: RealGroup) -> Operation[list[Tensor]]:
 
 def all_gather_(chunks: Chunks, group: RealGroup) -> Operation[None]:
     """In place: overwrite chunk r with rank r's, for every other rank r."""
-    parts, sizes = list(chain(*chunks)), _sizes(chunks)
-    mine = [parts[0][:0], *chunks[group.rank]]  # never an empty list, which `cat` would refuse
+    parts, mine = list(chain(*chunks)), chunks[group.rank]
     if _goes_through_cpu(parts[0], group):
-        return _fill(parts, real.all_gather(torch.cat(mine), sizes, process_group=group))
+        shard = torch.cat([parts[0][:0], *mine])  # never an empty list, which `cat` would refuse
+        return _fill(parts, real.all_gather(shard, _sizes(chunks), process_group=group))
     transport = Transport("all_gather", group)
-    if not _suits_backend(parts[0], sizes, group):
+    if not _suits_backend(parts[0], chunks, group):
         return (yield from _share_chunks(chunks, transport))
+    sizes = _sizes(chunks)
     shard = torch.cat([*mine, parts[0].new_zeros(sizes[0] - sizes[group.rank])])
     whole = shard.new_empty(group.world_size * sizes[0])
     yield from _wait([transport.native_all_gather(whole, shard, sizes[group.rank])])
@@ -306,7 +308,9 @@ def _buffer(parts: Parts) -> Tensor:
 
 
 def _like(parts: Parts, flat: Tensor) -> list[Tensor]:
-    return list(flat.split([part.numel() for part in parts])) if parts else []
+    if len(parts) < 2:
+        return [flat] * len(parts)
+    return list(flat.split([part.numel() for part in parts]))
 
 
 def _fill(parts: Parts, flat: Tensor) -> None:
@@ -332,6 +336,9 @@ def _goes_through_cpu(part: Tensor, group: RealGroup) -> bool:
     return group.carrier(part.device) != part.device
 
 
-def _suits_backend(part: Tensor, sizes: list[int], group: RealGroup) -> bool:
+def _suits_backend(part: Tensor, chunks: Chunks, group: RealGroup) -> bool:
     """A backend's own collectives would pad uneven chunks to the largest, and send the padding."""
-    return group.is_native(part.device) and sizes == _even_sizes(sum(sizes), group.world_size)
+    if not group.is_native(part.device):
+        return False
+    sizes = _sizes(chunks)
+    return sizes == _even_sizes(sum(sizes), group.world_size)

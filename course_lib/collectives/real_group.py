@@ -119,6 +119,8 @@ class Transport:
         On NCCL a lone send can block its matching receive, so there they start as one batch.
         """
         send = [(peer, tensor) for peer, tensor in send if tensor.numel()]
+        # Each rank begins with its right-hand neighbour, or they would all send to rank 0 at once.
+        send.sort(key=lambda message: (message[0] - self.group.rank) % self.group.world_size)
         receive = [(peer, tensor) for peer, tensor in receive if tensor.numel()]
         if not (send or receive):
             return []

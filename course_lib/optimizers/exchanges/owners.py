@@ -102,8 +102,8 @@ class ToOwners(Exchange):
 
         if self.overlap:
             replica.receive_weights([(gather(b), b) for b in self._gather_order(replica)], aliased)
-        else:
-            background.finish(map(gather, self._gather_order(replica)))
+        else:  # one more is queued, to keep the link busy, since a gather holds no extra memory
+            background.finish(map(gather, self._gather_order(replica)), self.buckets_in_flight + 1)
 
     def simulated_update(
         self, replicas: Sequence[Replica], group: SimulatedGroup, step: Step

@@ -8,14 +8,21 @@ refer to it.
 import gc
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from course_lib.memory import tensors_in
 from course_lib.optimizers.layouts.unread import read_by
-from course_lib.torch_internals import base_of, has_alias, leave_uncompiled, references_to
+from course_lib.torch_internals import (
+    base_of,
+    has_alias,
+    leave_uncompiled,
+    references_to,
+    unreadable,
+)
 
 _CONVERSIONS = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16"}
 
@@ -78,12 +85,18 @@ class OutdatedView(Tensor):
 
 
 def hollow_like(p: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """One NaN, repeated to the shape of `p`, for a freed parameter to show.
+    """One element, repeated to the shape of `p`, for a freed parameter to show.
 
-    `torch.tensor(p)` and `torch.Tensor(p)` read a tensor without asking its class. They would
-    crash the process if there were no storage at all, and NaN cannot be taken for a weight.
+    `torch.tensor(p)`, TorchScript and compiled extensions read a tensor without asking its class,
+    so torch's dispatcher refuses them. Code that goes even round that finds NaN, and cannot crash.
     """
-    return p.new_full((), torch.nan if p.is_floating_point() else 0, dtype=dtype).expand(p.shape)
+    one = p.new_full((), torch.nan if p.is_floating_point() else 0, dtype=dtype)
+    return unreadable(one.expand(p.shape), _refuse)
+
+
+def _refuse(_: Any, *args: Any, **keywords: Any) -> NoReturn:
+    names = (p.name_in_model for p in tensors_in([args, keywords]) if isinstance(p, FreedParameter))
+    raise RuntimeError(explain(next(names, "This weight")))
 
 
 def mark_freed(p: Tensor, name: str, hollow: Tensor | None, all_of_it: Tensor | None) -> None:

@@ -203,12 +203,33 @@ def test_moving_a_model_to_where_it_is_changes_nothing():
     compare(*logs).check(identical=True)
 
 
+def doubled_in_cpp(weight):
+    return torch.jit.CompilationUnit("def doubled(x):\n    return 2 * x\n").doubled(weight)
+
+
+def summed_unasked(weight):
+    with torch._C.DisableTorchFunctionSubclass():
+        return weight.sum()
+
+
 @pytest.mark.filterwarnings("ignore:To copy construct")
-@pytest.mark.parametrize("construct", [torch.tensor, torch.Tensor])
-def test_constructors_that_do_not_ask_a_freed_weight_get_nan_and_do_not_crash(construct):
+@pytest.mark.parametrize("read", [torch.tensor, torch.Tensor, doubled_in_cpp, summed_unasked])
+def test_code_that_does_not_ask_a_freed_weights_class_is_refused_too(read):
+    model = net()
+    before = read(model[0].weight).detach().clone()
+    optimizer = Zero(model, torch.optim.SGD, stage=3)
+    with pytest.raises(RuntimeError, match=r"0\.weight cannot be read here"):
+        read(model[0].weight)
+    with optimizer.gathered():
+        assert torch.equal(read(model[0].weight), before)
+
+
+@pytest.mark.parametrize("make", [torch.empty_like, torch.zeros_like, torch.randn_like])
+def test_a_tensor_that_is_made_like_a_freed_weight_is_an_ordinary_one(make):
     model = net()
     Zero(model, torch.optim.SGD, stage=3)
-    assert construct(model[0].weight).isnan().all()
+    weight = model[0].weight
+    assert make(weight).fill_(1).sum() == weight.new_ones(weight.shape).sum() == weight.numel()
 
 
 def test_a_hook_that_keeps_a_weight_can_read_it_later():
