@@ -51,9 +51,8 @@ class DecodedGradient(Tensor):
             elif words & {"norm", "clamp", "clip"} and own.pending.unclipped is None:
                 own.pending.unclipped = norm_of(own)
         is_edit = name.startswith("__i") or (name.endswith("_") and not name.startswith("__"))
-        may_clip = words & {"mul", "imul", "clamp", "clip"} and not any(
-            t.dim() for t in tensors_in(args[1:])
-        )
+        by_a_number = not any(t.dim() for t in tensors_in([args[1:], kwargs]))
+        may_clip = words & {"clamp", "clip"} or (words & {"mul", "imul"} and by_a_number)
         before = [
             norm_of(own) if is_edit and not may_clip and own.pending.unclipped is not None else None
             for own in ours

@@ -45,8 +45,9 @@ def shampoo_block_step(
 
         # 2. It updates L and R, and steps along L^(−1/4) m R^(−1/4).
         if total is not None:
-            state = states.setdefault(i, BlockState.start(W[i], settings.shampoo_eps))
-            W[i].copy_(update_block(W[i], total / N, state, settings))
+            if i not in states:
+                states[i] = BlockState.start(W[i], settings.shampoo_eps)
+            W[i].copy_(update_block(W[i], total / N, states[i], settings))
 
         # 3. Every rank gets the new block.
         new = real.broadcast(W[i], src=owner)
@@ -73,8 +74,9 @@ def simulated_shampoo_block_step(
         # 2. It updates L and R, and steps along L^(−1/4) m R^(−1/4).
         for r, total in enumerate(totals):
             if total is not None:
-                state = states[r].setdefault(i, BlockState.start(W[r][i], settings.shampoo_eps))
-                W[r][i].copy_(update_block(W[r][i], total / N, state, settings))
+                if i not in states[r]:
+                    states[r][i] = BlockState.start(W[r][i], settings.shampoo_eps)
+                W[r][i].copy_(update_block(W[r][i], total / N, states[r][i], settings))
 
         # 3. Every rank gets the new block.
         new = simulated.broadcast([W[r][i] for r in ranks], src=owner)

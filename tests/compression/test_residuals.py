@@ -71,6 +71,7 @@ def test_grad_is_the_decoded_mean_and_can_be_kept(compress):
         lambda job: [nn.utils.clip_grad_norm_(p, 1.0) for p in job.params],
         lambda job: [p.grad.data.mul_(1 / p.grad.data.norm()) for p in job.params],
         lambda job: [nn.utils.clip_grad_value_(p, 0.1) for p in job.params],
+        lambda job: [p.grad.clamp_(-(top := torch.full_like(p, 0.1)), top) for p in job.params],
     ],
 )
 def test_clipping_scales_the_residuals(compress, clip):

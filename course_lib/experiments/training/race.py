@@ -153,8 +153,7 @@ class _Runner:
         self.steps_done, self.sent, self.seconds = 0, 0, 0.0
 
     def train(self, end: int) -> None:
-        dist.barrier()
-        started = clock(current_device())
+        started = clock(current_device())  # the ranks get a call together, so no barrier is needed
         with Trace() as trace:
             while self.steps_done < end:
                 self._step()
