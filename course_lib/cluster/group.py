@@ -78,7 +78,6 @@ def join(device: str, backend: str, local_rank: int, timeout: float, **rendezvou
     """Take a device and join the default process group, as one single-threaded rank."""
     global _device
     torch.set_num_threads(1)
-    _let_running_threads_finish()
     if os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE"):
         stay_on_loopback(unless_chosen=True)
     if device == "cpu":
@@ -93,18 +92,6 @@ def join(device: str, backend: str, local_rank: int, timeout: float, **rendezvou
         if "GLOO_SOCKET_IFNAME" in os.environ:
             backend = f"cpu:gloo,{device}:{backend}"
     dist.init_process_group(backend, timeout=timedelta(seconds=timeout), **rendezvous)
-
-
-def _let_running_threads_finish() -> None:
-    """Ask Linux that no thread of this rank take a core from another just because it has woken.
-
-    gloo's socket thread spins while another thread has a connection's lock. If a message wakes it
-    and it takes the lock holder's core, it spins for a whole time slice. With four ranks on two
-    cores, that was over a third of a small model's step. Threads inherit this setting.
-    """
-    if sys.platform == "linux":
-        with suppress(OSError):  # a container may forbid it
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def leave() -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from course_lib.collectives import Algorithm, RealGroup, RealNodes, real
+from course_lib.collectives import Algorithm, RealGroup, RealNodes, real, socket_threads
 from course_lib.optimizers.checkpoints.state_dicts import local_state
 from course_lib.optimizers.engine.claims import close_any_at_stage_3
 from course_lib.optimizers.engine.engine import Engine
@@ -88,6 +88,8 @@ class RealOptimizer(Engine):
             watch_progress(group.within)
         super().__init__(RealRank(self._replica, group, exchange))
         self._ddp_guard = DdpGuard(self._replica, group)
+        if group.others:  # last, since some of the groups are new
+            socket_threads.stop_preempting()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Train more parameters, starting from rank 0's values. Every rank must call it."""
