@@ -1,3 +1,8 @@
+import gc
+import os
+import sys
+from contextlib import suppress
+
 import pytest
 
 from course_lib import Cluster
@@ -17,6 +22,18 @@ def ranks():
     yield get
     for cluster in clusters.values():
         cluster.close()
+
+
+def pytest_configure():
+    """The tests run many more ranks than there are cores, which is quicker if one that wakes lets
+    the running one finish its turn. Every process that we start inherits this."""
+    if sys.platform == "linux":
+        with suppress(OSError):  # a container may forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection of garbage would search torch, and ten thousand tests
 
 
 def pytest_runtest_setup(item):

@@ -19,11 +19,11 @@ def batch_threads():
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has this scheduling policy")
 def test_an_optimizer_changes_the_policy_of_gloos_socket_thread_and_of_no_other():
     def before_and_after():
+        for thread in psutil.Process().threads():  # undo what they inherit from conftest.py
+            os.sched_setscheduler(thread.id, os.SCHED_OTHER, os.sched_param(0))
         before = batch_threads()
         Zero(torch.nn.Linear(2, 2), torch.optim.SGD)
         return before, batch_threads()
 
-    if os.sched_getscheduler(0) == os.SCHED_BATCH:
-        pytest.skip("every thread here has inherited that policy")
     with Cluster(2, "cpu") as cluster:
         assert cluster.run(before_and_after) == [([], ["gloo_tcp_loop"])] * 2

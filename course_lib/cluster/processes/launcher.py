@@ -12,6 +12,7 @@ would end every cluster, and the driver never reads a report that is being repla
 from __future__ import annotations
 
 import atexit
+import gc
 import json
 import multiprocessing
 import os
@@ -30,7 +31,10 @@ from course_lib import torch_internals
 from course_lib.cluster.processes import rank
 from course_lib.cluster.processes.plan import Plan
 
-_ENTRY = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as me; me.serve()"
+# Collecting garbage would be a quarter of the time to import torch, so that waits for `_start`.
+_ENTRY = (
+    f"import gc, sys; gc.disable(); sys.path[:] = sys.argv[1:]; import {__name__} as me; me.serve()"
+)
 
 
 class Report(NamedTuple):
@@ -136,6 +140,9 @@ def _start(folder: Path, processes: list[BaseProcess]) -> None:
     plan = Plan.load(folder)
     if plan.start_method == "fork":
         torch_internals.preload_compiler()
+    if not gc.isenabled():
+        gc.freeze()
+        gc.enable()
     context: Any = multiprocessing.get_context(plan.start_method)
     for number in range(plan.world_size):
         process = context.Process(target=rank.main, args=(folder, number))
