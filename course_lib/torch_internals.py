@@ -165,7 +165,7 @@ _READS_NOTHING = """
 
 
 class _Unreadable(Tensor):
-    __torch_dispatch__ = classmethod(lambda *_, **__: NotImplemented)  # type: ignore[assignment]
+    __torch_dispatch__ = classmethod(lambda *_, **__: NotImplemented)
 
 
 def unreadable(like: Tensor, refuse: Callable[..., NoReturn]) -> Tensor:

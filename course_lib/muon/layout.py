@@ -13,7 +13,7 @@ from course_lib.optimizers import Bucket, ByUnit, Layout, fill_buckets
 from course_lib.optimizers.layouts.parameters import Parameters
 from course_lib.optimizers.layouts.pieces import Slice
 from course_lib.optimizers.layouts.sharded import (
-    LEAST_BYTES_TO_OVERLAP,
+    LEAST_BYTES,
     default_bucket_bytes,
     even_chunks,
 )
@@ -29,6 +29,8 @@ class Matrix(Slice):
 class Matrices(Layout):
     """Who owns what does not depend on the buckets, so they change no bit."""
 
+    least_bytes: int = LEAST_BYTES  # of a bucket
+
     def buckets_for(self, replica: Parameters, indices: Sequence[int]) -> list[Bucket]:
         params = replica.params
         loads = [
@@ -37,7 +39,7 @@ class Matrices(Layout):
         pieces = _matrices(replica, params, sorted(indices), loads)
         pieces += _slices(params, indices, pieces, replica.world_size)
         model_bytes = sum(params[index].nbytes for index in replica.trainable)
-        limit = default_bucket_bytes(model_bytes, LEAST_BYTES_TO_OVERLAP)
+        limit = default_bucket_bytes(model_bytes, self.least_bytes)
         return _buckets(fill_buckets(params, limit, indices), pieces, replica.world_size)
 
 
