@@ -122,7 +122,13 @@ FOR_EACH, CONVERT = "_foreach_", "_to_copy"
 CHECK_AND_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 BOOKKEEPING = frozenset({*_HOOKS, "_version", "_cdata", "_use_count", "_base"})
-BOOKKEEPING |= {"_has_compatible_shallow_copy_type"}
+# The operators that look only at a tensor's shape, dtype and device.
+READS_NOTHING = frozenset(
+    """
+    _has_compatible_shallow_copy_type new_empty new_zeros new_ones new_full empty_like zeros_like
+    ones_like full_like randn_like
+    """.split()  # noqa: SIM905
+)
 _take("torch.amp:GradScaler._unscale_grads_", "loss scaling")
 
 
@@ -158,10 +164,6 @@ _KeySet = _take("torch._C:DispatchKeySet", _UNREADABLE)
 _without_keys = _take("torch._C:_ExcludeDispatchKeyGuard", _UNREADABLE)
 _without_subclasses = _take("torch._C:_DisableTorchDispatch", _UNREADABLE)
 _take("torch.library:Library.fallback", _UNREADABLE)
-_READS_NOTHING = """
-    _has_compatible_shallow_copy_type new_empty new_zeros new_ones new_full empty_like zeros_like
-    ones_like full_like randn_like
-    """.split()  # noqa: SIM905
 
 
 class _Unreadable(Tensor):
@@ -188,7 +190,7 @@ def unreadable(like: Tensor, refuse: Callable[..., NoReturn]) -> Tensor:
 def _send_operators_to(refuse: Callable[..., NoReturn]) -> list[torch.library.Library]:
     everything, aten = (torch.library.Library(space, "IMPL") for space in ("_", "aten"))
     everything.fallback(refuse, _NO_VALUES)
-    for name in _READS_NOTHING:
+    for name in READS_NOTHING:
         aten.impl(name, torch.library.fallthrough_kernel, _NO_VALUES)
     return [everything, aten]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 def stop_preempting() -> None:
-    """Ask Linux that, when they wake, they take a free core or else wait for their turn."""
+    """On Linux, make a socket thread that wakes take a free core, or else wait for its turn."""
     if sys.platform == "linux":
         for thread in Path("/proc/self/task").glob("*"):
             with suppress(OSError):  # it may have ended, and a container may forbid this

@@ -8,7 +8,7 @@ from torch import nn
 
 from course_lib.optimizers import ByUnit, Sharded, ToOwners
 from course_lib.optimizers.engine.parts import Parts
-from course_lib.optimizers.layouts.sharded import LEAST_BYTES, LEAST_BYTES_TO_OVERLAP, Partition
+from course_lib.optimizers.layouts.sharded import Partition, least_bucket_bytes
 from course_lib.optimizers.stage3.layout import stage_3_settings
 from course_lib.zero.hybrid import HybridSharded
 
@@ -35,7 +35,7 @@ def parts_for(
         return Parts(
             optimizer_class, exchange, ByUnit(partition, bucket_bytes, **of_stage_3), keywords
         )
-    least = LEAST_BYTES_TO_OVERLAP if overlap else LEAST_BYTES
+    least = least_bucket_bytes(overlap)
     return Parts(
         optimizer_class, exchange, Sharded(partition, bucket_bytes, least_bytes=least), keywords
     )

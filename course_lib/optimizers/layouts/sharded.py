@@ -35,6 +35,10 @@ class Sharded(Layout):
         return lay_out(params, indices, self.partition, limit, replica.emptiest_ranks())
 
 
+def least_bucket_bytes(overlap: bool) -> int:
+    return LEAST_BYTES_TO_OVERLAP if overlap else LEAST_BYTES
+
+
 def default_bucket_bytes(gradient_bytes: int, least: int = LEAST_BYTES) -> int:
     """A sixteenth of the gradient, from `least` up to 25 MiB. About three are alive at once."""
     return part_of(gradient_bytes, 16, least)

@@ -10,15 +10,14 @@ from typing import Any
 from torch import Tensor
 
 from course_lib.memory import tensors_in
-from course_lib.torch_internals import BOOKKEEPING
+from course_lib.torch_internals import BOOKKEEPING, READS_NOTHING
 
-_HARMLESS = BOOKKEEPING | frozenset(
+_HARMLESS = (BOOKKEEPING | READS_NOTHING).union(
     """
     shape size dim ndim numel nelement __len__ stride is_contiguous dtype itemsize element_size
     nbytes is_floating_point is_complex device get_device is_cpu is_cuda is_meta is_sparse layout
     untyped_storage grad grad_dtype grad_fn is_leaf requires_grad requires_grad_ __hash__ __dir__
     register_hook register_post_accumulate_grad_hook
-    new_empty new_zeros new_ones new_full empty_like zeros_like ones_like full_like randn_like
     """.split()  # noqa: SIM905
 )
 

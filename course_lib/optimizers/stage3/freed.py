@@ -87,8 +87,9 @@ class OutdatedView(Tensor):
 def hollow_like(p: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """One element, repeated to the shape of `p`, for a freed parameter to show.
 
-    `torch.tensor(p)`, TorchScript and compiled extensions read a tensor without asking its class,
-    so torch's dispatcher refuses them. Code that goes even round that finds NaN, and cannot crash.
+    `torch.tensor(p)` and TorchScript read a tensor without asking its class, so we also have
+    torch's dispatcher refuse every operator on it. Only a read of its raw memory gets past both.
+    The element is NaN, so that such a read cannot take it for a weight.
     """
     one = p.new_full((), torch.nan if p.is_floating_point() else 0, dtype=dtype)
     return unreadable(one.expand(p.shape), _refuse)
